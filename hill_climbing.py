@@ -1,0 +1,398 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "tqdm", "tyro>=1"]
+# ///
+"""Hill climbing: try some nearby policies, and move to the best one if it is no worse.
+
+The simplest policy search. See Russell and Norvig, "Artificial Intelligence: A Modern Approach",
+chapter 4. The policy is linear: action = θ obs, and a discrete action is the highest entry.
+
+    (1)  θ_i = θ + σ ε_i,  ε_i ~ N(0, I)          the neighbours, i = 1 ... n
+    (2)  G = Σ_t γ^t r_t                          the score of an episode
+    (3)  θ ← the best θ_i, if its G ≥ that of θ
+    (4)  σ ← σ                                    fixed
+         σ ← decay · σ                            annealed
+         σ ← σ / 2 if G improved, or else 2σ      adaptive
+
+One neighbour is plain hill climbing, and more is steepest ascent.
+
+    python hill_climbing.py
+    python hill_climbing.py --env Acrobot-v1
+    python hill_climbing.py --neighbours 1 --schedule fixed
+"""
+
+import argparse
+import csv
+import io
+import json
+import math
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import gymnasium as gym
+import numpy as np
+import tyro
+from tqdm import tqdm
+
+NAME = "hill_climbing"
+Array = np.ndarray
+Policy = Callable[[Array], Array]
+Row = dict[str, Any]
+State = dict[str, Any]
+
+
+@dataclass
+class Config:
+    """Hill climbing with a linear policy."""
+
+    env: str = "CartPole-v1"  # Gymnasium id; with no time limit, episodes are cut at 1000 steps
+    env_kwargs: str = "{}"  # JSON, passed to gym.make
+    seed: int = 0  # decides the whole run
+    steps: int = 100_000  # training steps in the environment
+    goal: float = math.inf  # stop once an evaluation reaches this return
+    neighbours: int = 4  # n, candidates tried in each iteration
+    noise: float = 0.5  # σ, the size of a perturbation at the start
+    schedule: Literal["fixed", "annealed", "adaptive"] = "adaptive"  # how σ changes
+    decay: float = 0.98  # what annealing multiplies σ by in each iteration
+    min_noise: float = 0.01  # σ shrinks no further than this
+    max_noise: float = 2.0  # σ grows no further than this
+    gamma: float = 1.0  # γ, the discount in the score that ranks candidates
+    eval_every: int = 1  # training steps between evaluations, at most one an iteration
+    eval_episodes: int = 10  # episodes in an evaluation
+    out: Path | None = None  # the run folder; by default a fresh one under runs/
+    resume: Path | None = None  # a run folder to carry on
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        require(self.noise > 0, "--noise must be above 0")
+        require(0 < self.min_noise <= self.max_noise, "--min-noise must be in (0, --max-noise]")
+        require(max(self.gamma, self.decay) <= 1, "--gamma and --decay cannot be above 1")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "CartPole": dict(eval_every=10_000, eval_episodes=100),  # "solved" is a mean over 100
+    "Acrobot": dict(eval_every=10_000, eval_episodes=30, steps=300_000),
+}
+
+
+def perturb(theta: Array, sigma: float, neighbours: int, rng: np.random.Generator) -> Array:
+    """Eq. (1). New arrays, stacked as (neighbours, act, obs); `theta` is left as it is."""
+    return theta + sigma * rng.standard_normal((neighbours, *theta.shape))
+
+
+def discounted_return(rewards: Array, gamma: float) -> float:
+    """Eq. (2), for one episode's rewards."""
+    return float(rewards @ gamma ** np.arange(len(rewards)))
+
+
+def climb(theta: Array, score: float, candidates: Array, scores: Array) -> Array:
+    """Eq. (3), the next θ. A tie moves too, which lets the search wander across a plateau."""
+    return candidates[scores.argmax()].copy() if scores.max() >= score else theta
+
+
+def next_sigma(sigma: float, improved: bool, config: Config) -> float:
+    """Eq. (4), for `config.schedule`. A σ that changes stays within min_noise and max_noise."""
+    if config.schedule == "fixed":
+        return sigma
+    factor = config.decay if config.schedule == "annealed" else 0.5 if improved else 2.0
+    return min(max(factor * sigma, config.min_noise), config.max_noise)
+
+
+def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The deterministic policy that a state holds."""
+    return lambda obs: state["theta"] @ obs
+
+
+def rollout(env: "FlatEnv", policy: Policy, seed: int) -> tuple[Array, Array]:
+    """The observations and rewards of one episode."""
+    obs, observations, rewards, done = env.reset(seed), [], [], False
+    while not done:
+        observations.append(obs)
+        obs, reward, terminated, truncated = env.step(policy(obs))
+        rewards.append(reward)
+        done = terminated or truncated
+    return np.array(observations), np.array(rewards)
+
+
+def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
+    """Climb. Yields the log's row and the state after each iteration."""
+    env = FlatEnv(config)
+    state = state or {"theta": np.zeros((env.action_size, env.obs_size)), "sigma": config.noise}
+    progress = Progress(config, state)
+    theta, sigma = state["theta"], float(state["sigma"])
+
+    for rng in progress.iterations():
+        candidates = perturb(theta, sigma, config.neighbours, rng)
+
+        # θ plays again, from the same start as the rest, so one lucky episode cannot protect it.
+        seed = rng.integers(2**31)
+        policies = [make_policy(config, env, {"theta": each}) for each in [theta, *candidates]]
+        episodes = [rollout(env, policy, seed)[1] for policy in policies]
+        scores = np.array([discounted_return(rewards, config.gamma) for rewards in episodes])
+
+        improved = scores[1:].max() > scores[0]
+        theta = climb(theta, scores[0], candidates, scores[1:])
+        sigma = next_sigma(sigma, improved, config)
+
+        state = {"theta": theta, "sigma": sigma}
+        returns, steps = [rewards.sum() for rewards in episodes], sum(map(len, episodes))
+        yield progress.record(state, returns, steps, sigma=sigma, improved=int(improved))
+
+
+def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
+    """The mean undiscounted return of whole episodes, one for each seed."""
+    return float(np.mean([rollout(env, policy, seed)[1].sum() for seed in seeds]))
+
+
+def best_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The policy with the best evaluation so far, which `Progress` keeps under best_ names."""
+    best = {name.removeprefix("best_"): x for name, x in state.items() if name.startswith("best_")}
+    return make_policy(config, env, best)
+
+
+class Progress:
+    """Counts the training steps, evaluates now and then, and remembers the best policy."""
+
+    def __init__(self, config: Config, state: State) -> None:
+        self.config, self.env, self.start = config, FlatEnv(config), time.monotonic()
+        self.state: State = dict(iteration=0, steps=0, episodes=0, best_return=-math.inf) | state
+        # Every evaluation has the same starts, unseen in training, so that their scores compare.
+        rng = np.random.default_rng([config.seed, 0, 1])
+        self.seeds = rng.integers(2**31, size=config.eval_episodes)
+
+    def iterations(self) -> Iterator[np.random.Generator]:
+        """Each iteration's own random numbers, until the steps are spent or the goal is met."""
+        config = self.config
+        while self.state["steps"] < config.steps and self.state["best_return"] < config.goal:
+            yield np.random.default_rng([config.seed, int(self.state["iteration"])])
+
+    def due(self, steps: int) -> bool:
+        """Whether to evaluate after this many more steps. The first and last iterations do."""
+        done, every = self.state["steps"], self.config.eval_every
+        return done == 0 or done % every + steps >= every or done + steps >= self.config.steps
+
+    def record(self, state: State, returns: Any, steps: int, **columns: Any) -> tuple[Row, State]:
+        """Close an iteration, and give the log's row and a copy of the whole state."""
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights have diverged")
+        added = {"iteration": 1, "steps": steps, "episodes": len(returns)}
+        counts = {name: int(self.state[name] + added[name]) for name in added}
+        score = columns.pop("eval_return", None)  # given where a script evaluates for itself
+        if score is None and self.due(steps):
+            score = evaluate(self.env, make_policy(self.config, self.env, state), self.seeds)
+        if score is not None and score >= self.state["best_return"]:
+            state = state | {f"best_{name}": x for name, x in (state | {"return": score}).items()}
+        self.state = {name: np.array(x) for name, x in (self.state | state | counts).items()}
+        row: Row = counts | {"seconds": time.monotonic() - self.start}
+        row |= {"train_return": np.mean(returns) if len(returns) else None, "eval_return": score}
+        return row | columns, self.state
+
+
+# --- utils: begin ---
+class UsageError(gym.error.Error, ValueError):
+    """A mistake in the settings, the files or the environment, reported without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+@contextmanager
+def blame(cause: str, source: str = "") -> Iterator[None]:
+    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    try:
+        yield
+    except Exception as error:
+        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
+        require(not re.search(source, origin), f"{cause}: {error}")
+        raise
+
+
+class FlatEnv:
+    """Any task, as vectors. An action is a score for each choice, or a Box's range as -1 to 1."""
+
+    def __init__(self, config: Config) -> None:
+        sys.path += {os.getcwd()} - set(sys.path)  # where my_env:Mine-v0 finds my_env.py
+        warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
+        with suppress(ImportError):  # or else MuJoCo's warnings go to MUJOCO_LOG.TXT
+            import_module("mujoco").set_mju_user_warning(warnings.warn)
+        with blame("--env-kwargs is not a JSON object"):
+            kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+            env: Any = gym.make(config.env, **kwargs)
+            self.obs_size = gym.spaces.flatdim(env.observation_space)
+        self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+        self.obs_space, self.space = env.observation_space, env.action_space
+        self.discrete = isinstance(self.space, gym.spaces.Discrete)
+        require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
+        if not self.discrete:
+            require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
+            self.low, self.high = ends = np.array(
+                [self.space.low.flat, self.space.high.flat], float
+            )
+            self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
+            low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
+            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self.action_size = gym.spaces.flatdim(self.space)
+
+    def observe(self, obs: Any, reward: float = 0.0) -> Array:
+        obs = np.array(gym.spaces.flatten(self.obs_space, obs), float)
+        require(math.isfinite(obs.sum() + reward), "the environment returned NaN or infinity")
+        return obs
+
+    def act(self, action: Array) -> Any:
+        if self.discrete:
+            return int(self.space.start) + int(action.argmax())
+        action = (self.centre + self.radius * action).clip(self.low, self.high)
+        return action.astype(self.space.dtype).reshape(self.space.shape)
+
+    def reset(self, seed: int) -> Array:
+        return self.observe(self.env.reset(seed=int(seed))[0])
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool]:
+        obs, reward, terminated, truncated, _ = self.env.step(self.act(action))
+        reward = np.asarray(reward, float).item()
+        return self.observe(obs, reward), reward, bool(terminated), bool(truncated)
+
+
+def check_settings(config: Config) -> None:
+    if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
+        config.env_kwargs = json.dumps(config.env_kwargs)
+    for name, kind in get_type_hints(Config).items():
+        value, flag = getattr(config, name), "--" + name.replace("_", "-")
+        if get_origin(kind) is Literal:
+            require(value in get_args(kind), f"{flag} is one of {get_args(kind)}, not {value}")
+        elif kind in (int, float) and name != "goal":
+            least = int(kind is int and name != "seed")
+            require(least <= value < math.inf, f"{flag} takes {least} or more, not {value}")
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    """The settings that the command line would use for this task, or for the run to `resume`."""
+    if overrides.get("resume"):
+        return replace(load(overrides["resume"])[0], **overrides)
+    return Config(env=env, **PRESETS.get(re.sub(r".*[:/]|-v\d+$", "", env), {}) | overrides)
+
+
+def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    text = json.dumps(settings, indent=2, default=np.generic.item)
+    log, arrays = io.StringIO(), io.BytesIO()
+    csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
+    np.savez(arrays, format_version=1, **state)
+    files = {
+        "config.json": text.replace(": Infinity", ": 1e999").encode(),  # JSON has no Infinity
+        "progress.csv": log.getvalue().encode(),
+        "checkpoint.npz": arrays.getvalue(),  # last, so that the log is never behind it
+    }
+    with blame(f"cannot save to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / ".partial").write_bytes(content)
+            os.replace(folder / ".partial", folder / name)
+
+
+def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
+    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
+        points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
+        axes.plot(*np.array(points, float).reshape(-1, 2).T, style, label=name)
+    axes.set(xlabel="training steps", ylabel="return", title=f"{NAME} on {config.env}")
+    axes.legend()
+    with blame(f"cannot save to {folder}"):
+        axes.figure.savefig(folder / "curve.png")
+        for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
+            draw(folder, config, rows, state)
+
+
+def load(folder: str | Path) -> tuple[Config, State]:
+    with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
+        settings = json.loads(path.read_bytes())
+        require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
+        config = Config(**settings)
+    with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
+        state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
+    require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
+    return config, state
+
+
+def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
+    """A run's best policy, from the environment's own observation to a valid action."""
+    config, state = load(run_dir)
+    policy = best_policy(config, env := FlatEnv(config), state)
+    return lambda obs: env.act(policy(env.observe(obs)))
+
+
+def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
+    saved, state = load(folder)
+    for name in vars(saved).keys() - {"steps", "goal", "pool", "workers", "out", "resume"}:
+        require(getattr(saved, name) == getattr(config, name), f"--resume cannot change {name}")
+    with blame(f"missing or damaged {(path := Path(folder, 'progress.csv'))}"):
+        table = csv.DictReader(path.read_text("utf-8-sig").splitlines())
+        rows = [row for row in table if row.get("iteration")][: state["iteration"]]
+        require(len(rows) == state["iteration"], "it needs a comma-separated row per iteration")
+    return rows, state
+
+
+def run(config: Config) -> Path:
+    """Train as the command line does, and return the run folder."""
+    rows, state = resume(config.resume, config) if config.resume else ([], {})
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}")
+    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+        require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
+    spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
+    bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
+    try:
+        for row, latest in train(config, state or None):
+            rows.append(row | {"seconds": round(spent + row["seconds"], 3)})
+            state = latest
+            bar.update(row["steps"] - bar.n)
+            if row["seconds"] >= next_save:
+                save(folder, config, rows, state)
+                next_save = row["seconds"] + 3
+                show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
+                show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
+            if row["seconds"] >= next_plot:
+                plot(folder, config, rows, state)
+                next_plot = row["seconds"] + 20
+    finally:
+        bar.close()
+        if state:
+            save(folder, config, rows, state)
+            plot(folder, config, rows, state)
+            print(f"Run folder: {folder}")
+    seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
+    score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
+    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    return folder
+
+
+def main() -> None:
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the defaults
+    peek.add_argument("--env", default=Config.env)
+    peek.add_argument("--resume", type=Path)
+    try:
+        run(tyro.cli(Config, default=preset(**vars(peek.parse_known_args()[0]))))
+    except (gym.error.Error, BrokenExecutor, KeyboardInterrupt) as error:
+        sys.exit(f"Stopped: {str(error) or 'interrupted. --resume carries on from the run folder'}")
+
+
+# --- utils: end ---
+
+if __name__ == "__main__":
+    main()

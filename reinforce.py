@@ -1,0 +1,516 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.4", "tqdm", "tyro>=1",
+# ]
+# ///
+"""REINFORCE: make each action more likely in proportion to the return that followed it.
+
+Williams (1992), "Simple statistical gradient-following algorithms for connectionist
+reinforcement learning". The linear baseline is from Duan et al. (2016), arXiv:1604.06778.
+
+Each iteration plays K whole episodes, and takes one Adam step along g.
+
+    (1)  log π(a|s) = log softmax(f(s))_a, or log N(a; f(s), σ²) for continuous actions
+    (2)  G_t = r_t + γ G_t+1                             the reward to go
+    (3)  g = 1/K Σ_episodes Σ_t (G_t - b_t) ∇ log π(a_t|s_t)
+    (4)  b_t = w · [o, o², t, t², t³, 1]                 or 0, or a value network
+
+The baseline b lowers the variance of g. It is fitted after it is used, and so adds no bias.
+
+    python reinforce.py
+    python reinforce.py --baseline none
+    python reinforce.py --env InvertedPendulum-v4
+"""
+
+import argparse
+import csv
+import io
+import json
+import math
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+NAME = "reinforce"
+Array = np.ndarray
+Policy = Callable[[Array], Array]
+Row = dict[str, Any]
+State = dict[str, Any]
+
+
+@dataclass
+class Config:
+    """Monte Carlo policy gradient with a baseline."""
+
+    env: str = "CartPole-v1"  # Gymnasium id; with no time limit, episodes are cut at 1000 steps
+    env_kwargs: str = "{}"  # JSON, passed to gym.make
+    seed: int = 0  # decides the whole run
+    steps: int = 300_000  # training steps in the environment
+    goal: float = math.inf  # stop once an evaluation reaches this return
+    batch_episodes: int = 4  # K, episodes in each iteration
+    step_size: float = 0.003  # α, Adam's step size
+    gamma: float = 0.99  # γ, the discount
+    baseline: Literal["none", "linear", "learned"] = "linear"  # what is taken off the returns
+    critic_step_size: float = 0.01  # Adam's step size for the learned baseline
+    critic_epochs: int = 10  # its gradient steps on each batch
+    temperature: float = 1.0  # divides the softmax's logits; discrete actions only
+    noise: float = 0.5  # σ at the start; continuous actions only
+    hidden: int = 64  # the width of both hidden layers
+    eval_every: int = 10_000  # training steps between evaluations, at most one an iteration
+    eval_episodes: int = 20  # episodes in an evaluation
+    out: Path | None = None  # the run folder; by default a fresh one under runs/
+    resume: Path | None = None  # a run folder to carry on
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        require(self.step_size > 0 and self.critic_step_size > 0, "step sizes must be above 0")
+        require(
+            self.temperature > 0 and self.noise > 0, "--temperature and --noise must be above 0"
+        )
+        require(self.gamma <= 1, "--gamma cannot be above 1")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "Acrobot": dict(steps=600_000),
+    "InvertedPendulum": dict(steps=600_000, eval_every=25_000, eval_episodes=10),
+}
+
+
+def log_prob(outputs: Tensor, log_std: Tensor | None, actions: Tensor) -> Tensor:
+    """Eq. (1), one value a row. With no `log_std`, outputs are logits and actions are one-hot."""
+    if log_std is None:
+        return (outputs.log_softmax(-1) * actions).sum(-1)
+    z = (actions - outputs) / log_std.exp()
+    return (-0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def reward_to_go(rewards: Array, gamma: float) -> Array:
+    """Eq. (2), for each step of one episode."""
+    returns, later = np.zeros(len(rewards)), 0.0
+    for t in reversed(range(len(rewards))):
+        returns[t] = later = rewards[t] + gamma * later
+    return returns
+
+
+def reinforce_loss(log_probs: Tensor, returns: Tensor, baselines: Tensor, episodes: int) -> Tensor:
+    """Eq. (3), as a loss whose gradient is -g. No gradient flows into the baselines."""
+    return -(log_probs * (returns - baselines.detach())).sum() / episodes
+
+
+def baseline_features(obs: Array) -> Array:
+    """Eq. (4), a row per step of one episode. o is obs clipped to ±10; t is the step / 100."""
+    o, t = obs.clip(-10, 10), np.arange(len(obs)) / 100
+    return np.column_stack([o, o**2, t, t**2, t**3, np.ones(len(obs))])
+
+
+def fit_baseline(features: Array, returns: Array) -> Array:
+    """Eq. (4)'s w, by least squares. Features may repeat, or outnumber the rows."""
+    # Dropping the faintest directions keeps w tame on states that the batch did not cover.
+    return np.linalg.lstsq(features, returns, rcond=1e-5)[0]
+
+
+def entropy(outputs: Tensor, log_std: Tensor | None) -> Tensor:
+    """The policy's mean entropy over a batch."""
+    if log_std is None:
+        return -(outputs.softmax(-1) * outputs.log_softmax(-1)).sum(-1).mean()
+    return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+
+def explained_variance(predictions: Tensor, targets: Tensor) -> float | None:
+    """1 for a perfect prediction, 0 for a constant one, and None if the targets never vary."""
+    variance = targets.var(correction=0)
+    return float(1 - (targets - predictions).var(correction=0) / variance) if variance else None
+
+
+def sample(output: Array, log_std: Array | None, rng: np.random.Generator) -> Array:
+    """An action drawn from π. It is stored as drawn, and clipped only inside the environment."""
+    if log_std is None:  # the highest logit after Gumbel noise is a draw from the softmax
+        return np.eye(len(output))[np.argmax(output + rng.gumbel(size=len(output)))]
+    return output + np.exp(log_std) * rng.standard_normal(len(output))
+
+
+def mlp(inputs: int, hidden: int, outputs: int, gain: float) -> nn.Sequential:
+    """Two tanh layers, then a linear one whose first weights are scaled by `gain`."""
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    for layer, scale in zip(layers, [2**0.5, 2**0.5, gain]):
+        nn.init.orthogonal_(layer.weight, scale)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+class Agent(nn.Module):
+    """The actor f, its log σ if actions are continuous, and a critic that estimates returns."""
+
+    def __init__(self, config: Config, env: "FlatEnv", state: State | None) -> None:
+        super().__init__()
+        torch.manual_seed(config.seed)
+        torch.set_num_threads(1)  # more threads only slow such small networks down
+        self.actor = mlp(env.obs_size, config.hidden, env.action_size, gain=0.01)
+        self.critic = mlp(env.obs_size, config.hidden, 1, gain=1.0).append(nn.Flatten(0))
+        log_std = torch.full([env.action_size], math.log(config.noise))
+        self.log_std = None if env.discrete else nn.Parameter(log_std)
+        if state:
+            self.load_state_dict({name: torch.tensor(state[name]) for name in self.state_dict()})
+
+    def arrays(self) -> State:
+        return {name: weights.numpy().copy() for name, weights in self.state_dict().items()}
+
+
+def numpy_mlp(state: State) -> Policy:
+    """The actor in numpy, which is several times faster than torch on one observation."""
+    w1, w2, w3 = (state[f"actor.{i}.weight"].astype(float) for i in (0, 2, 4))
+    b1, b2, b3 = (state[f"actor.{i}.bias"].astype(float) for i in (0, 2, 4))
+    return lambda obs: w3 @ np.tanh(w2 @ np.tanh(w1 @ obs + b1) + b2) + b3
+
+
+def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The deterministic policy that a state holds: π's logits, or its mean."""
+    actor, temperature = numpy_mlp(state), config.temperature if env.discrete else 1.0
+    return lambda obs: actor(obs) / temperature
+
+
+def explorer(config: Config, env: "FlatEnv", state: State, rng: np.random.Generator) -> Policy:
+    """The stochastic policy π that a state holds."""
+    policy = make_policy(config, env, state)
+    return lambda obs: sample(policy(obs), state.get("log_std"), rng)
+
+
+class Step(NamedTuple):
+    """One transition, or after `stack`, many."""
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any  # the task ended, so nothing more can be earned
+    truncated: Any  # time ran out, though the task could have gone on
+    total: Any  # the episode's return so far
+
+
+def rollout(env: "FlatEnv", policy: Policy, seed: int) -> Iterator[Step]:
+    """One episode, played a step at a time as it is asked for."""
+    obs, total, done = env.reset(seed), 0.0, False
+    while not done:
+        action = policy(obs)
+        next_obs, reward, terminated, truncated = env.step(action)
+        total += reward
+        yield Step(obs, action, reward, next_obs, terminated, truncated, total)
+        obs, done = next_obs, terminated or truncated
+
+
+def stack(steps: Iterable[Step]) -> Step:
+    return Step(*map(np.array, zip(*steps)))
+
+
+def tensor(array: Array) -> Tensor:
+    return torch.tensor(array, dtype=torch.float32)
+
+
+def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
+    """REINFORCE with a baseline. Yields the log's row and the state after each iteration."""
+    env = FlatEnv(config)
+    agent = Agent(config, env, state)
+    state = state or agent.arrays() | {"w": np.zeros(2 * env.obs_size + 4)}
+    progress = Progress(config, state)
+    w, temperature = state["w"], config.temperature if env.discrete else 1.0
+    weights = [x for name, x in agent.named_parameters() if not name.startswith("critic")]
+    optimizer = torch.optim.Adam(weights, config.step_size)
+    critic_optimizer = torch.optim.Adam(agent.critic.parameters(), config.critic_step_size)
+
+    for rng in progress.iterations():
+        policy = explorer(config, env, state, rng)
+        seeds = rng.integers(2**31, size=config.batch_episodes)
+        episodes = [stack(rollout(env, policy, seed)) for seed in seeds]
+        batch = Step(*map(np.concatenate, zip(*episodes)))
+        obs, actions = tensor(batch.obs), tensor(batch.action)
+        returns = tensor(np.concatenate([reward_to_go(e.reward, config.gamma) for e in episodes]))
+        features = np.concatenate([baseline_features(e.obs) for e in episodes])
+
+        # With no baseline, w is never fitted and stays 0.
+        baselines = agent.critic(obs) if config.baseline == "learned" else tensor(features @ w)
+        outputs = agent.actor(obs) / temperature
+        log_probs = log_prob(outputs, agent.log_std, actions)
+        optimizer.zero_grad()
+        reinforce_loss(log_probs, returns, baselines, len(episodes)).backward()
+        with torch.no_grad():
+            log: Row = {"entropy": float(entropy(outputs, agent.log_std))}
+            log["explained_variance"] = explained_variance(baselines, returns)
+            log["gradient_norm"] = float(nn.utils.clip_grad_norm_(weights, math.inf))  # no clip
+        optimizer.step()
+
+        if config.baseline == "linear":
+            w = fit_baseline(features, returns.numpy())
+        elif config.baseline == "learned":
+            for _ in range(config.critic_epochs):
+                critic_optimizer.zero_grad()
+                nn.functional.mse_loss(agent.critic(obs), returns).backward()
+                critic_optimizer.step()
+
+        state = agent.arrays() | {"w": w}
+        yield progress.record(state, [e.total[-1] for e in episodes], len(obs), **log)
+
+
+def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
+    """The mean undiscounted return of whole episodes, one for each seed."""
+    return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
+
+
+def best_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The policy with the best evaluation so far, which `Progress` keeps under best_ names."""
+    best = {name.removeprefix("best_"): x for name, x in state.items() if name.startswith("best_")}
+    return make_policy(config, env, best)
+
+
+class Progress:
+    """Counts the training steps, evaluates now and then, and remembers the best policy."""
+
+    def __init__(self, config: Config, state: State) -> None:
+        self.config, self.env, self.start = config, FlatEnv(config), time.monotonic()
+        self.state: State = dict(iteration=0, steps=0, episodes=0, best_return=-math.inf) | state
+        # Every evaluation has the same starts, unseen in training, so that their scores compare.
+        rng = np.random.default_rng([config.seed, 0, 1])
+        self.seeds = rng.integers(2**31, size=config.eval_episodes)
+
+    def iterations(self) -> Iterator[np.random.Generator]:
+        """Each iteration's own random numbers, until the steps are spent or the goal is met."""
+        config = self.config
+        while self.state["steps"] < config.steps and self.state["best_return"] < config.goal:
+            yield np.random.default_rng([config.seed, int(self.state["iteration"])])
+
+    def due(self, steps: int) -> bool:
+        """Whether to evaluate after this many more steps. The first and last iterations do."""
+        done, every = self.state["steps"], self.config.eval_every
+        return done == 0 or done % every + steps >= every or done + steps >= self.config.steps
+
+    def record(self, state: State, returns: Any, steps: int, **columns: Any) -> tuple[Row, State]:
+        """Close an iteration, and give the log's row and a copy of the whole state."""
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights have diverged")
+        added = {"iteration": 1, "steps": steps, "episodes": len(returns)}
+        counts = {name: int(self.state[name] + added[name]) for name in added}
+        score = columns.pop("eval_return", None)  # given where a script evaluates for itself
+        if score is None and self.due(steps):
+            score = evaluate(self.env, make_policy(self.config, self.env, state), self.seeds)
+        if score is not None and score >= self.state["best_return"]:
+            state = state | {f"best_{name}": x for name, x in (state | {"return": score}).items()}
+        self.state = {name: np.array(x) for name, x in (self.state | state | counts).items()}
+        row: Row = counts | {"seconds": time.monotonic() - self.start}
+        row |= {"train_return": np.mean(returns) if len(returns) else None, "eval_return": score}
+        return row | columns, self.state
+
+
+# --- utils: begin ---
+class UsageError(gym.error.Error, ValueError):
+    """A mistake in the settings, the files or the environment, reported without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+@contextmanager
+def blame(cause: str, source: str = "") -> Iterator[None]:
+    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    try:
+        yield
+    except Exception as error:
+        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
+        require(not re.search(source, origin), f"{cause}: {error}")
+        raise
+
+
+class FlatEnv:
+    """Any task, as vectors. An action is a score for each choice, or a Box's range as -1 to 1."""
+
+    def __init__(self, config: Config) -> None:
+        sys.path += {os.getcwd()} - set(sys.path)  # where my_env:Mine-v0 finds my_env.py
+        warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
+        with suppress(ImportError):  # or else MuJoCo's warnings go to MUJOCO_LOG.TXT
+            import_module("mujoco").set_mju_user_warning(warnings.warn)
+        with blame("--env-kwargs is not a JSON object"):
+            kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+            env: Any = gym.make(config.env, **kwargs)
+            self.obs_size = gym.spaces.flatdim(env.observation_space)
+        self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+        self.obs_space, self.space = env.observation_space, env.action_space
+        self.discrete = isinstance(self.space, gym.spaces.Discrete)
+        require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
+        if not self.discrete:
+            require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
+            self.low, self.high = ends = np.array(
+                [self.space.low.flat, self.space.high.flat], float
+            )
+            self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
+            low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
+            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self.action_size = gym.spaces.flatdim(self.space)
+
+    def observe(self, obs: Any, reward: float = 0.0) -> Array:
+        obs = np.array(gym.spaces.flatten(self.obs_space, obs), float)
+        require(math.isfinite(obs.sum() + reward), "the environment returned NaN or infinity")
+        return obs
+
+    def act(self, action: Array) -> Any:
+        if self.discrete:
+            return int(self.space.start) + int(action.argmax())
+        action = (self.centre + self.radius * action).clip(self.low, self.high)
+        return action.astype(self.space.dtype).reshape(self.space.shape)
+
+    def reset(self, seed: int) -> Array:
+        return self.observe(self.env.reset(seed=int(seed))[0])
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool]:
+        obs, reward, terminated, truncated, _ = self.env.step(self.act(action))
+        reward = np.asarray(reward, float).item()
+        return self.observe(obs, reward), reward, bool(terminated), bool(truncated)
+
+
+def check_settings(config: Config) -> None:
+    if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
+        config.env_kwargs = json.dumps(config.env_kwargs)
+    for name, kind in get_type_hints(Config).items():
+        value, flag = getattr(config, name), "--" + name.replace("_", "-")
+        if get_origin(kind) is Literal:
+            require(value in get_args(kind), f"{flag} is one of {get_args(kind)}, not {value}")
+        elif kind in (int, float) and name != "goal":
+            least = int(kind is int and name != "seed")
+            require(least <= value < math.inf, f"{flag} takes {least} or more, not {value}")
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    """The settings that the command line would use for this task, or for the run to `resume`."""
+    if overrides.get("resume"):
+        return replace(load(overrides["resume"])[0], **overrides)
+    return Config(env=env, **PRESETS.get(re.sub(r".*[:/]|-v\d+$", "", env), {}) | overrides)
+
+
+def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    text = json.dumps(settings, indent=2, default=np.generic.item)
+    log, arrays = io.StringIO(), io.BytesIO()
+    csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
+    np.savez(arrays, format_version=1, **state)
+    files = {
+        "config.json": text.replace(": Infinity", ": 1e999").encode(),  # JSON has no Infinity
+        "progress.csv": log.getvalue().encode(),
+        "checkpoint.npz": arrays.getvalue(),  # last, so that the log is never behind it
+    }
+    with blame(f"cannot save to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / ".partial").write_bytes(content)
+            os.replace(folder / ".partial", folder / name)
+
+
+def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
+    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
+        points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
+        axes.plot(*np.array(points, float).reshape(-1, 2).T, style, label=name)
+    axes.set(xlabel="training steps", ylabel="return", title=f"{NAME} on {config.env}")
+    axes.legend()
+    with blame(f"cannot save to {folder}"):
+        axes.figure.savefig(folder / "curve.png")
+        for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
+            draw(folder, config, rows, state)
+
+
+def load(folder: str | Path) -> tuple[Config, State]:
+    with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
+        settings = json.loads(path.read_bytes())
+        require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
+        config = Config(**settings)
+    with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
+        state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
+    require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
+    return config, state
+
+
+def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
+    """A run's best policy, from the environment's own observation to a valid action."""
+    config, state = load(run_dir)
+    policy = best_policy(config, env := FlatEnv(config), state)
+    return lambda obs: env.act(policy(env.observe(obs)))
+
+
+def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
+    saved, state = load(folder)
+    for name in vars(saved).keys() - {"steps", "goal", "pool", "workers", "out", "resume"}:
+        require(getattr(saved, name) == getattr(config, name), f"--resume cannot change {name}")
+    with blame(f"missing or damaged {(path := Path(folder, 'progress.csv'))}"):
+        table = csv.DictReader(path.read_text("utf-8-sig").splitlines())
+        rows = [row for row in table if row.get("iteration")][: state["iteration"]]
+        require(len(rows) == state["iteration"], "it needs a comma-separated row per iteration")
+    return rows, state
+
+
+def run(config: Config) -> Path:
+    """Train as the command line does, and return the run folder."""
+    rows, state = resume(config.resume, config) if config.resume else ([], {})
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}")
+    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+        require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
+    spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
+    bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
+    try:
+        for row, latest in train(config, state or None):
+            rows.append(row | {"seconds": round(spent + row["seconds"], 3)})
+            state = latest
+            bar.update(row["steps"] - bar.n)
+            if row["seconds"] >= next_save:
+                save(folder, config, rows, state)
+                next_save = row["seconds"] + 3
+                show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
+                show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
+            if row["seconds"] >= next_plot:
+                plot(folder, config, rows, state)
+                next_plot = row["seconds"] + 20
+    finally:
+        bar.close()
+        if state:
+            save(folder, config, rows, state)
+            plot(folder, config, rows, state)
+            print(f"Run folder: {folder}")
+    seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
+    score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
+    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    return folder
+
+
+def main() -> None:
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the defaults
+    peek.add_argument("--env", default=Config.env)
+    peek.add_argument("--resume", type=Path)
+    try:
+        run(tyro.cli(Config, default=preset(**vars(peek.parse_known_args()[0]))))
+    except (gym.error.Error, BrokenExecutor, KeyboardInterrupt) as error:
+        sys.exit(f"Stopped: {str(error) or 'interrupted. --resume carries on from the run folder'}")
+
+
+# --- utils: end ---
+
+if __name__ == "__main__":
+    main()
