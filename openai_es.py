@@ -155,12 +155,12 @@ def noise_from(seed: int, size: int) -> Array:
     return np.random.default_rng([seed, 1]).standard_normal(size)
 
 
-def initial_weights(sizes: list[int], rng: np.random.Generator) -> Array:
+def initial_weights(sizes: list[int], gain: float, rng: np.random.Generator) -> Array:
     """θ for layers of these sizes, each layer a row per input and a last row of biases."""
     layers = [rng.normal(0, n**-0.5, (n + 1, m)) for n, m in pairwise(sizes)]
     for layer in layers:
         layer[-1] = 0
-    layers[-1] *= 0.01  # start with actions near the middle of their range
+    layers[-1] *= gain  # a small gain starts actions near the middle of their range
     return np.concatenate(layers, axis=None)
 
 
@@ -233,7 +233,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
     env = FlatEnv(config)
     if not state:
         sizes = [env.obs_size, config.hidden, config.hidden, env.action_size]
-        theta = initial_weights(sizes, np.random.default_rng([config.seed, 0, 3]))
+        theta = initial_weights(sizes, 0.01, np.random.default_rng([config.seed, 0, 3]))
         state = {"theta": theta, "obs_stats": np.zeros((3, env.obs_size))}
         state |= {"moments": np.zeros((2, theta.size)), "updates": 0}
     progress = Progress(config, state)

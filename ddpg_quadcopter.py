@@ -1,0 +1,724 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "tensorflow>=2.18", "tqdm", "tyro>=1",
+# ]
+# ///
+"""Deep Deterministic Policy Gradient, and a quadcopter for it to fly.
+
+Lillicrap et al. (2015), "Continuous control with deep reinforcement learning", arXiv:1509.02971.
+
+A critic Q learns from replayed transitions, and an actor μ climbs the critic. Each iteration
+plays one noisy episode, then makes an update for each of its steps. Q' and μ' are slow copies.
+
+    (1)  R = r_t + γ r_t+1 + ... + γ^(n-1) r_t+n-1        cut short where the episode ends
+    (2)  y = R + γ^n Q'(s_t+n, μ'(s_t+n))                 only R if the episode terminated
+    (3)  the critic minimises mean (Q(s, a) - y)², and the actor maximises mean Q(s, μ(s))
+    (4)  θ' ← (1 - τ) θ' + τ θ
+    (5)  x ← x - 0.15 x + σ N(0, I)                       Ornstein-Uhlenbeck noise
+
+The craft has velocity v, attitude q (as a matrix, R), body rates ω, and rotor thrusts f.
+
+    (6)  m dv/dt = R (0, 0, Σ f) - (0, 0, m g) - drag |v| v
+    (7)  I dω/dt = torque(f) - ω × Iω - spin_drag |ω| ω
+    (8)  dq/dt = q ⊗ (0, ω) / 2
+
+    python ddpg_quadcopter.py
+    python ddpg_quadcopter.py --env QuadcopterTakeoff-v0
+    python ddpg_quadcopter.py --env Pendulum-v1 --n-step 1
+"""
+
+import argparse
+import csv
+import io
+import json
+import math
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import gymnasium as gym
+import numpy as np
+import tyro
+from tqdm import tqdm
+
+NAME = "ddpg_quadcopter"
+Array = np.ndarray
+Policy = Callable[[Array], Array]
+Row = dict[str, Any]
+State = dict[str, Any]
+
+
+@dataclass
+class Config:
+    """Deep Deterministic Policy Gradient with n-step returns."""
+
+    env: str = "Quadcopter-v0"  # Gymnasium id; with no time limit, episodes are cut at 1000 steps
+    env_kwargs: str = "{}"  # JSON, passed to gym.make
+    seed: int = 0  # decides the whole run
+    steps: int = 100_000  # training steps in the environment
+    goal: float = math.inf  # stop once an evaluation reaches this return
+    step_size: float = 0.001  # Adam's step size for the actor
+    critic_step_size: float = 0.001  # and for the critic
+    gamma: float = 0.98  # γ, the discount
+    n_step: int = 5  # n, real rewards in a target; 1 is the paper's algorithm
+    tau: float = 0.005  # τ, how fast the slow copies follow
+    exploration: Literal["ou", "gaussian"] = "ou"  # noise that drifts, or fresh at each step
+    noise: float = 0.1  # σ, as a share of half the action's range
+    updates_per_step: float = 1.0  # gradient steps for each step in the environment
+    minibatch: int = 128  # N, transitions in each gradient step
+    buffer_size: int = 100_000  # transitions kept for replay
+    warmup: int = 1000  # transitions gathered before the first update
+    hidden: int = 64  # the width of both hidden layers
+    eval_every: int = 2000  # training steps between evaluations, at most one an iteration
+    eval_episodes: int = 10  # episodes in an evaluation
+    out: Path | None = None  # the run folder; by default a fresh one under runs/
+    resume: Path | None = None  # a run folder to carry on
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        require(self.step_size > 0 and self.critic_step_size > 0, "step sizes must be above 0")
+        require(self.updates_per_step > 0, "--updates-per-step must be above 0")
+        require(max(self.gamma, self.tau) <= 1, "--gamma and --tau cannot be above 1")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "Quadcopter": dict(eval_every=4000),
+    "QuadcopterTakeoff": dict(eval_every=4000, steps=200_000),
+    "Pendulum": dict(steps=20_000, n_step=3, exploration="gaussian"),
+}
+
+
+def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tuple[Array, ...]:
+    """Eq. (1), for each step of one episode, which either terminated or ran out of time.
+
+    Gives R, the discount on the value that follows it, and the index of the last step in R.
+    """
+    t = np.arange(len(rewards))
+    last = np.minimum(t + n - 1, t[-1])
+    returns = np.correlate(np.append(rewards, np.zeros(n - 1)), gamma ** np.arange(n))
+    return returns, np.where(terminated & (last == t[-1]), 0, gamma ** (last - t + 1)), last
+
+
+def td_target(returns: Any, discounts: Any, next_q: Any) -> Any:
+    """Eq. (2). Each argument is (N,), and a discount is 0 where the episode terminated."""
+    return returns + discounts * next_q
+
+
+def critic_loss(q: Any, targets: Any) -> Any:
+    """Eq. (3), the critic's half. Both are (N,) tensors."""
+    return tensorflow().reduce_mean((q - targets) ** 2)
+
+
+def actor_loss(actor: Any, critic: Any, obs: Any) -> Any:
+    """Eq. (3), the actor's half, negated. They are called as actor(obs), critic([obs, action])."""
+    return -tensorflow().reduce_mean(critic([obs, actor(obs)]))
+
+
+def polyak(slow: Any, fast: Any, tau: float) -> Any:
+    """Eq. (4), the slow copy's new weights."""
+    return (1 - tau) * slow + tau * fast
+
+
+def ou_step(x: Array, sigma: float, rng: np.random.Generator) -> Array:
+    """Eq. (5), the next noise. Its spread settles at about 1.9 σ."""
+    return x - 0.15 * x + sigma * rng.standard_normal(x.shape)
+
+
+def skew(v: Array) -> Array:
+    """The matrix for which skew(v) @ u is the cross product v × u."""
+    x, y, z = v.tolist()
+    return np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+
+
+def rotation(q: Array) -> Array:
+    """The matrix that takes the body's axes to the world's, for a unit quaternion (w, x, y, z)."""
+    cross = skew(q[1:])
+    return np.eye(3) + 2 * (q[0] * cross + cross @ cross)
+
+
+def quaternion(roll: float, pitch: float, yaw: float) -> Array:
+    """The attitude after a yaw about z, a pitch about the new y, and a roll about the new x."""
+    half = np.array([roll, pitch, yaw]) / 2
+    (cr, cp, cy), (sr, sp, sy) = np.cos(half), np.sin(half)
+    w, x = cr * cp * cy + sr * sp * sy, sr * cp * cy - cr * sp * sy
+    y, z = cr * sp * cy + sr * cp * sy, cr * cp * sy - sr * sp * cy
+    return np.array([w, x, y, z])
+
+
+class Quadcopter(gym.Env):
+    """An AscTec Hummingbird that must reach a point and stay. SI units; x forward, y left, z up.
+
+    Action: a command for the front, left, back and right rotors. -1 is off, 0 holds a hover, and
+    1 is twice that thrust. Observation, in the body's axes: the offset to the target, the
+    velocity, which way is up, and the body rates / 5.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 50}
+    dt, gravity, mass, arm = 0.02, 9.81, 0.5, 0.17
+    inertia = np.array([3.65e-3, 3.68e-3, 7.03e-3])
+    reaction = 1.36e-7 / 5.57e-6  # a rotor's yaw torque per newton: both go as its speed squared
+    drag, spin_drag = 0.01, 2e-4
+    # Torque from thrusts. The front and back rotors turn clockwise, and so yaw the body left.
+    mixer = np.array([[0, 1, 0, -1], [-1, 0, 1, 0], [1, -1, 1, -1]]) * [[arm], [arm], [reaction]]
+
+    def __init__(
+        self,
+        init_pose: Any = None,  # an exact start at rest: x, y, z, roll, pitch, yaw
+        target_pos: Any = (0, 0, 10),
+        runtime: float = 5.0,
+        takeoff: bool = False,  # random starts are on the ground below the target
+        render_mode: str | None = None,
+    ) -> None:
+        for name, value, size in [("init_pose", init_pose, 6), ("target_pos", target_pos, 3)]:
+            valid = np.shape(value) == (size,) and np.array(value).dtype.kind in "iuf"
+            if value is not None and not (valid and value[2] >= 0):
+                raise gym.error.Error(f"{name} takes {size} numbers with z ≥ 0, not {value}")
+        if not (isinstance(runtime, int | float) and runtime > 0):
+            raise gym.error.Error(f"runtime takes seconds above 0, not {runtime}")
+        self.init_pose, self.target = init_pose, np.array(target_pos, float)
+        self.runtime, self.takeoff, self.render_mode = runtime, takeoff, render_mode
+        self.action_space = gym.spaces.Box(-1, 1, (4,))
+        self.observation_space = gym.spaces.Box(-10, 10, (12,))
+
+    def derivative(self, state: Array, thrusts: Array) -> Array:
+        """Eq. (6) to (8). `state` is position (3), velocity (3), q (4) and body rates (3)."""
+        v, q, omega = state[3:6], state[6:10], state[10:]
+        force = rotation(q)[:, 2] * thrusts.sum() - self.drag * math.hypot(*v) * v
+        acceleration = force / self.mass - [0, 0, self.gravity]
+        spin = skew(omega)
+        torque = self.mixer @ thrusts - self.spin_drag * math.hypot(*omega) * omega
+        spin_up = (torque - spin @ (self.inertia * omega)) / self.inertia
+        turning = [-q[1:] @ omega / 2], (q[0] * omega - spin @ q[1:]) / 2
+        return np.concatenate([v, acceleration, *turning, spin_up])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, Row]:
+        super().reset(seed=seed)
+        pose, motion = self.init_pose, np.zeros(6)
+        if pose is None:
+            pose = self.np_random.uniform(-1, 1, 6) * [1, 1, 1, 0.19, 0.19, math.pi]
+            pose[:3] += self.target
+            if self.takeoff or pose[2] <= 0:
+                pose[2:5] = 0
+            else:
+                motion = self.np_random.uniform(-0.5, 0.5, 6)
+        self.state = np.concatenate([pose[:3], motion[:3], quaternion(*pose[3:]), motion[3:]])
+        self.path = [self.state[:3]]
+        return self.observe()
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool, Row]:
+        thrusts = self.mass * self.gravity / 4 * (1 + np.array(action, float).clip(-1, 1))
+        k1 = self.derivative(self.state, thrusts)  # fourth-order Runge-Kutta
+        k2 = self.derivative(self.state + self.dt / 2 * k1, thrusts)
+        k3 = self.derivative(self.state + self.dt / 2 * k2, thrusts)
+        k4 = self.derivative(self.state + self.dt * k3, thrusts)
+        self.state = state = self.state + self.dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+        state[6:10] /= math.hypot(*state[6:10])
+
+        crashed = False
+        if state[2] < 0:  # the ground bears a landing under 1 m/s and 30°, and stops the craft
+            tilted = rotation(state[6:10])[2, 2] < math.cos(math.radians(30))
+            crashed = bool(tilted or math.hypot(*state[3:6]) > 1)
+            state[2:6] = state[10:] = 0
+        self.path.append(state[:3])
+
+        obs, info = self.observe()
+        # Always above 0 in flight, so that crashing never pays.
+        reward = 1 / (1 + info["distance"] + 0.1 * math.hypot(*state[10:]))
+        out_of_time = len(self.path) > round(self.runtime / self.dt)
+        return obs, 0.0 if crashed else reward, crashed, out_of_time, info
+
+    def observe(self) -> tuple[Array, Row]:
+        offset, axes = self.target - self.state[:3], rotation(self.state[6:10])
+        obs = np.concatenate([offset @ axes, self.state[3:6] @ axes, axes[2], self.state[10:] / 5])
+        return obs.clip(-10, 10).astype(np.float32), {"distance": math.hypot(*offset)}
+
+    def render(self) -> Any:
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from matplotlib.figure import Figure
+
+        canvas = FigureCanvasAgg(Figure(figsize=(4.4, 4)))
+        axes = canvas.figure.add_axes((0, 0.06, 0.92, 0.9), projection="3d")
+        axes.plot(*self.target, "x", color="tab:red", markersize=10, label="target")
+        axes.plot(*np.transpose(self.path), label="path")
+        for arm in self.arm * rotation(self.state[6:10]).T[:2]:
+            axes.plot(*np.transpose([self.path[-1] - arm, self.path[-1] + arm]), "ko-", ms=4)
+        reach = max(1, abs(np.array(self.path) - self.target).max())
+        x, y, z = self.target[:, None] + [-reach, reach]
+        axes.set(xlim=x, ylim=y, zlim=z.clip(0), xlabel="x (m)", ylabel="y (m)", zlabel="z (m)")
+        axes.locator_params(nbins=4)
+        axes.legend(loc="upper left", title=f"{(len(self.path) - 1) * self.dt:.1f} s")
+        canvas.draw()
+        return np.array(canvas.buffer_rgba())[..., :3]
+
+
+if "Quadcopter-v0" not in gym.registry:  # runtime ends an episode long before this step limit
+    register = partial(gym.register, entry_point=Quadcopter, max_episode_steps=10**9)
+    register("Quadcopter-v0")
+    register("QuadcopterTakeoff-v0", kwargs={"takeoff": True, "target_pos": (0, 0, 3)})
+
+
+@cache
+def tensorflow() -> Any:
+    """Imported on first use, so that the simulator and saved policies work without it."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    with blame("training needs TensorFlow"):
+        return import_module("tensorflow")
+
+
+class Learner:
+    """The actor, the critic, their slow copies, and the update that trains them."""
+
+    def __init__(self, config: Config, env: "FlatEnv", state: State | None) -> None:
+        self.config, tf = config, tensorflow()
+        tf.keras.utils.set_random_seed(config.seed % 2**32)
+        self.actor, self.critic = self.networks(env.obs_size, env.action_size)
+        self.slow_actor, self.slow_critic = self.networks(env.obs_size, env.action_size)
+        self.fast = self.actor.weights + self.critic.weights
+        self.slow = self.slow_actor.weights + self.slow_critic.weights
+        for name, fast, slow in zip(self.arrays(), self.fast, self.slow):
+            fast.assign(state[name] if state else fast)
+            slow.assign(fast)
+        self.optimizer = tf.keras.optimizers.Adam(config.step_size)
+        self.critic_optimizer = tf.keras.optimizers.Adam(config.critic_step_size)
+        self.optimizer.build(self.actor.weights)
+        self.critic_optimizer.build(self.critic.weights)
+        self.compiled_updates = tf.function(self.updates, jit_compile=True)
+
+    def networks(self, obs_size: int, action_size: int) -> tuple[Any, Any]:
+        keras, hidden = tensorflow().keras, self.config.hidden
+        dense, small = keras.layers.Dense, keras.initializers.RandomUniform(-3e-3, 3e-3)
+        obs, action = keras.Input([obs_size]), keras.Input([action_size])
+        x = dense(hidden, "relu")(dense(hidden, "relu")(obs))
+        actor = keras.Model(obs, dense(action_size, "tanh", kernel_initializer=small)(x))
+        x = keras.layers.concatenate([obs, action])
+        for _ in range(2):  # layer norm keeps Q from running away on actions it has not seen
+            x = keras.ops.relu(keras.layers.LayerNormalization()(dense(hidden)(x)))
+        return actor, keras.Model([obs, action], dense(1)(x)[:, 0])
+
+    def update(self, obs: Any, action: Any, returns: Any, discounts: Any, next_obs: Any) -> Any:
+        """One step for each network. Gives the critic's loss, the actor's loss and the mean Q."""
+        tf = tensorflow()
+        next_q = self.slow_critic([next_obs, self.slow_actor(next_obs)])
+        targets = td_target(returns, discounts, next_q)
+        with tf.GradientTape() as tape:
+            q = self.critic([obs, action])
+            error = critic_loss(q, targets)
+        self.critic_optimizer.apply(tape.gradient(error, self.critic.weights))
+        with tf.GradientTape() as tape:
+            loss = actor_loss(self.actor, self.critic, obs)
+        self.optimizer.apply(tape.gradient(loss, self.actor.weights))
+        for slow, fast in zip(self.slow, self.fast):
+            slow.assign(polyak(slow, fast, self.config.tau))
+        return tf.stack([error, loss, tf.reduce_mean(q)])
+
+    def updates(self, batches: list[Any]) -> Any:
+        """Many updates in one call, since calling TensorFlow costs more than an update does."""
+        tf = tensorflow()
+        total = tf.zeros(3)
+        for i in tf.range(len(batches[0])):
+            total += self.update(*[column[i] for column in batches])
+        return total / len(batches[0])
+
+    def arrays(self) -> State:
+        return {
+            f"{name}.{i}": weights
+            for name, network in {"actor": self.actor, "critic": self.critic}.items()
+            for i, weights in enumerate(network.get_weights())
+        }
+
+
+def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The deterministic policy that a state holds, in numpy, which is faster on one observation."""
+    w1, b1, w2, b2, w3, b3 = (state[f"actor.{i}"].astype(float) for i in range(6))
+    return lambda obs: np.tanh(np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0) @ w3 + b3)
+
+
+def noisy(policy: Policy, config: Config, rng: np.random.Generator) -> Policy:
+    """A policy with exploration noise, for one episode."""
+    x = np.zeros(1)
+
+    def explore(obs: Array) -> Array:
+        nonlocal x
+        action = policy(obs)
+        memory = x if config.exploration == "ou" else 0  # with none, the noise is Gaussian
+        x = ou_step(memory + np.zeros_like(action), config.noise, rng)
+        return (action + x).clip(-1, 1)
+
+    return explore
+
+
+class Step(NamedTuple):
+    """One transition, or after `stack`, many."""
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any  # the task ended, so nothing more can be earned
+    truncated: Any  # time ran out, though the task could have gone on
+    total: Any  # the episode's return so far
+
+
+def rollout(env: "FlatEnv", policy: Policy, seed: int) -> Iterator[Step]:
+    """One episode, played a step at a time as it is asked for."""
+    obs, total, done = env.reset(seed), 0.0, False
+    while not done:
+        action = policy(obs)
+        next_obs, reward, terminated, truncated = env.step(action)
+        total += reward
+        yield Step(obs, action, reward, next_obs, terminated, truncated, total)
+        obs, done = next_obs, terminated or truncated
+
+
+def stack(steps: Iterable[Step]) -> Step:
+    return Step(*map(np.array, zip(*steps)))
+
+
+class ReplayBuffer:
+    """The newest transitions, in arrays allocated once: obs, action, R, discount, next obs."""
+
+    def __init__(self, config: Config, env: "FlatEnv") -> None:
+        require(not env.discrete and env.bounded.all(), f"{env.space} is not a bounded Box")
+        self.config, self.added = config, 0
+        shapes = [[env.obs_size], [env.action_size], [], [], [env.obs_size]]
+        self.columns = [np.zeros([config.buffer_size, *shape], np.float32) for shape in shapes]
+
+    def add(self, episode: Step) -> None:
+        gamma, n, size = self.config.gamma, self.config.n_step, self.config.buffer_size
+        returns, discounts, last = n_step_returns(episode.reward, episode.terminated[-1], gamma, n)
+        new = episode.obs, episode.action, returns, discounts, episode.next_obs[last]
+        slots = (self.added + np.arange(len(last))) % size
+        for column, values in zip(self.columns, new):
+            column[slots[-size:]] = values[-size:]
+        self.added += len(last)
+
+    def sample(self, shape: Any, rng: np.random.Generator) -> list[Array]:
+        slots = rng.integers(min(self.added, self.config.buffer_size), size=shape)
+        return [column[slots] for column in self.columns]
+
+
+class StatCollector:
+    """Named series, with at most one value for each episode."""
+
+    names = [
+        *["episode_reward_train", "episode_steps_train", "episode_reward_eval"],
+        *["episode_steps_eval", "critic_loss", "actor_loss", "mean_q"],
+    ]
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self.rows = list(rows)
+
+    def tick(self) -> None:
+        """Start the next episode."""
+        self.rows.append(dict.fromkeys(self.names))
+
+    def scalar(self, name: str, value: Any) -> None:
+        """Record a value against the current episode."""
+        self.rows[-1][name] = float(value)
+
+    def draw(self, path: Path) -> None:
+        """A panel for each series."""
+        figure = import_module("matplotlib.figure").Figure(figsize=(14, 6))
+        figure.subplots_adjust(left=0.05, right=0.98, top=0.94, hspace=0.4, wspace=0.25)
+        for panel, name in enumerate(self.names, 1):
+            points = enumerate((row[name] for row in self.rows), 1)
+            measured = np.array([(x, y) for x, y in points if y not in (None, "")], float)
+            axes = figure.add_subplot(2, 4, panel, title=name, xlabel="episode")
+            axes.plot(*measured.reshape(-1, 2).T, ".-", markersize=3, linewidth=0.8)
+        figure.savefig(path)
+
+
+PLOTS = [lambda folder, config, rows, state: StatCollector(rows).draw(folder / "graphs.png")]
+
+
+def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
+    """Algorithm 1 of the paper. Yields the log's row and the state after each episode."""
+    env = FlatEnv(config)
+    buffer, stats = ReplayBuffer(config, env), StatCollector()
+    learner = Learner(config, env, state)
+    state = state or learner.arrays()
+    progress, owed = Progress(config, state), 0.0
+
+    for rng in progress.iterations():
+        stats.tick()
+        policy = noisy(make_policy(config, env, state), config, rng)
+        episode = stack(rollout(env, policy, rng.integers(2**31)))
+        buffer.add(episode)
+        stats.scalar("episode_reward_train", episode.total[-1])
+        stats.scalar("episode_steps_train", steps := len(episode.reward))
+
+        owed += config.updates_per_step * steps if buffer.added >= config.warmup else 0
+        calls, owed = divmod(owed, 50)  # always 50 updates a call, so that it compiles only once
+        batches = (buffer.sample((50, config.minibatch), rng) for _ in range(int(calls)))
+        if results := [learner.compiled_updates(batch) for batch in batches]:
+            for name, value in zip(["critic_loss", "actor_loss", "mean_q"], np.mean(results, 0)):
+                stats.scalar(name, value)
+            state = learner.arrays()
+
+        if progress.due(steps):
+            policy = make_policy(config, env, state)
+            trials = [stack(rollout(progress.env, policy, seed)) for seed in progress.seeds]
+            stats.scalar("episode_reward_eval", np.mean([trial.total[-1] for trial in trials]))
+            stats.scalar("episode_steps_eval", np.mean([len(trial.reward) for trial in trials]))
+        log = stats.rows[-1] | {"eval_return": stats.rows[-1]["episode_reward_eval"]}
+        yield progress.record(state, [log["episode_reward_train"]], steps, **log)
+
+
+def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
+    """The mean undiscounted return of whole episodes, one for each seed."""
+    return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
+
+
+def best_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The policy with the best evaluation so far, which `Progress` keeps under best_ names."""
+    best = {name.removeprefix("best_"): x for name, x in state.items() if name.startswith("best_")}
+    return make_policy(config, env, best)
+
+
+class Progress:
+    """Counts the training steps, evaluates now and then, and remembers the best policy."""
+
+    def __init__(self, config: Config, state: State) -> None:
+        self.config, self.env, self.start = config, FlatEnv(config), time.monotonic()
+        self.state: State = dict(iteration=0, steps=0, episodes=0, best_return=-math.inf) | state
+        # Every evaluation has the same starts, unseen in training, so that their scores compare.
+        rng = np.random.default_rng([config.seed, 0, 1])
+        self.seeds = rng.integers(2**31, size=config.eval_episodes)
+
+    def iterations(self) -> Iterator[np.random.Generator]:
+        """Each iteration's own random numbers, until the steps are spent or the goal is met."""
+        config = self.config
+        while self.state["steps"] < config.steps and self.state["best_return"] < config.goal:
+            yield np.random.default_rng([config.seed, int(self.state["iteration"])])
+
+    def due(self, steps: int) -> bool:
+        """Whether to evaluate after this many more steps. The first and last iterations do."""
+        done, every = self.state["steps"], self.config.eval_every
+        return done == 0 or done % every + steps >= every or done + steps >= self.config.steps
+
+    def record(self, state: State, returns: Any, steps: int, **columns: Any) -> tuple[Row, State]:
+        """Close an iteration, and give the log's row and a copy of the whole state."""
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights have diverged")
+        added = {"iteration": 1, "steps": steps, "episodes": len(returns)}
+        counts = {name: int(self.state[name] + added[name]) for name in added}
+        score = columns.pop("eval_return", None)  # given where a script evaluates for itself
+        if score is None and self.due(steps):
+            score = evaluate(self.env, make_policy(self.config, self.env, state), self.seeds)
+        if score is not None and score >= self.state["best_return"]:
+            state = state | {f"best_{name}": x for name, x in (state | {"return": score}).items()}
+        self.state = {name: np.array(x) for name, x in (self.state | state | counts).items()}
+        row: Row = counts | {"seconds": time.monotonic() - self.start}
+        row |= {"train_return": np.mean(returns) if len(returns) else None, "eval_return": score}
+        return row | columns, self.state
+
+
+# --- utils: begin ---
+class UsageError(gym.error.Error, ValueError):
+    """A mistake in the settings, the files or the environment, reported without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+@contextmanager
+def blame(cause: str, source: str = "") -> Iterator[None]:
+    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    try:
+        yield
+    except Exception as error:
+        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
+        require(not re.search(source, origin), f"{cause}: {error}")
+        raise
+
+
+class FlatEnv:
+    """Any task, as vectors. An action is a score for each choice, or a Box's range as -1 to 1."""
+
+    def __init__(self, config: Config) -> None:
+        sys.path += {os.getcwd()} - set(sys.path)  # where my_env:Mine-v0 finds my_env.py
+        warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
+        with suppress(ImportError):  # or else MuJoCo's warnings go to MUJOCO_LOG.TXT
+            import_module("mujoco").set_mju_user_warning(warnings.warn)
+        with blame("--env-kwargs is not a JSON object"):
+            kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+            env: Any = gym.make(config.env, **kwargs)
+            self.obs_size = gym.spaces.flatdim(env.observation_space)
+        self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+        self.obs_space, self.space = env.observation_space, env.action_space
+        self.discrete = isinstance(self.space, gym.spaces.Discrete)
+        require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
+        if not self.discrete:
+            require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
+            self.low, self.high = ends = np.array(
+                [self.space.low.flat, self.space.high.flat], float
+            )
+            self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
+            low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
+            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self.action_size = gym.spaces.flatdim(self.space)
+
+    def observe(self, obs: Any, reward: float = 0.0) -> Array:
+        obs = np.array(gym.spaces.flatten(self.obs_space, obs), float)
+        require(math.isfinite(obs.sum() + reward), "the environment returned NaN or infinity")
+        return obs
+
+    def act(self, action: Array) -> Any:
+        if self.discrete:
+            return int(self.space.start) + int(action.argmax())
+        action = (self.centre + self.radius * action).clip(self.low, self.high)
+        return action.astype(self.space.dtype).reshape(self.space.shape)
+
+    def reset(self, seed: int) -> Array:
+        return self.observe(self.env.reset(seed=int(seed))[0])
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool]:
+        obs, reward, terminated, truncated, _ = self.env.step(self.act(action))
+        reward = np.asarray(reward, float).item()
+        return self.observe(obs, reward), reward, bool(terminated), bool(truncated)
+
+
+def check_settings(config: Config) -> None:
+    if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
+        config.env_kwargs = json.dumps(config.env_kwargs)
+    for name, kind in get_type_hints(Config).items():
+        value, flag = getattr(config, name), "--" + name.replace("_", "-")
+        if get_origin(kind) is Literal:
+            require(value in get_args(kind), f"{flag} is one of {get_args(kind)}, not {value}")
+        elif kind in (int, float) and name != "goal":
+            least = int(kind is int and name != "seed")
+            require(least <= value < math.inf, f"{flag} takes {least} or more, not {value}")
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    """The settings that the command line would use for this task, or for the run to `resume`."""
+    if overrides.get("resume"):
+        return replace(load(overrides["resume"])[0], **overrides)
+    return Config(env=env, **PRESETS.get(re.sub(r".*[:/]|-v\d+$", "", env), {}) | overrides)
+
+
+def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    text = json.dumps(settings, indent=2, default=np.generic.item)
+    log, arrays = io.StringIO(), io.BytesIO()
+    csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
+    np.savez(arrays, format_version=1, **state)
+    files = {
+        "config.json": text.replace(": Infinity", ": 1e999").encode(),  # JSON has no Infinity
+        "progress.csv": log.getvalue().encode(),
+        "checkpoint.npz": arrays.getvalue(),  # last, so that the log is never behind it
+    }
+    with blame(f"cannot save to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / ".partial").write_bytes(content)
+            os.replace(folder / ".partial", folder / name)
+
+
+def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
+    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
+        points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
+        axes.plot(*np.array(points, float).reshape(-1, 2).T, style, label=name)
+    axes.set(xlabel="training steps", ylabel="return", title=f"{NAME} on {config.env}")
+    axes.legend()
+    with blame(f"cannot save to {folder}"):
+        axes.figure.savefig(folder / "curve.png")
+        for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
+            draw(folder, config, rows, state)
+
+
+def load(folder: str | Path) -> tuple[Config, State]:
+    with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
+        settings = json.loads(path.read_bytes())
+        require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
+        config = Config(**settings)
+    with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
+        state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
+    require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
+    return config, state
+
+
+def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
+    """A run's best policy, from the environment's own observation to a valid action."""
+    config, state = load(run_dir)
+    policy = best_policy(config, env := FlatEnv(config), state)
+    return lambda obs: env.act(policy(env.observe(obs)))
+
+
+def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
+    saved, state = load(folder)
+    for name in vars(saved).keys() - {"steps", "goal", "pool", "workers", "out", "resume"}:
+        require(getattr(saved, name) == getattr(config, name), f"--resume cannot change {name}")
+    with blame(f"missing or damaged {(path := Path(folder, 'progress.csv'))}"):
+        table = csv.DictReader(path.read_text("utf-8-sig").splitlines())
+        rows = [row for row in table if row.get("iteration")][: state["iteration"]]
+        require(len(rows) == state["iteration"], "it needs a comma-separated row per iteration")
+    return rows, state
+
+
+def run(config: Config) -> Path:
+    """Train as the command line does, and return the run folder."""
+    rows, state = resume(config.resume, config) if config.resume else ([], {})
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}")
+    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+        require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
+    spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
+    bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
+    try:
+        for row, latest in train(config, state or None):
+            rows.append(row | {"seconds": round(spent + row["seconds"], 3)})
+            state = latest
+            bar.update(row["steps"] - bar.n)
+            if row["seconds"] >= next_save:
+                save(folder, config, rows, state)
+                next_save = row["seconds"] + 3
+                show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
+                show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
+            if row["seconds"] >= next_plot:
+                plot(folder, config, rows, state)
+                next_plot = row["seconds"] + 20
+    finally:
+        bar.close()
+        if state:
+            save(folder, config, rows, state)
+            plot(folder, config, rows, state)
+            print(f"Run folder: {folder}")
+    seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
+    score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
+    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    return folder
+
+
+def main() -> None:
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the defaults
+    peek.add_argument("--env", default=Config.env)
+    peek.add_argument("--resume", type=Path)
+    try:
+        run(tyro.cli(Config, default=preset(**vars(peek.parse_known_args()[0]))))
+    except (gym.error.Error, BrokenExecutor, KeyboardInterrupt) as error:
+        sys.exit(f"Stopped: {str(error) or 'interrupted. --resume carries on from the run folder'}")
+
+
+# --- utils: end ---
+
+if __name__ == "__main__":
+    main()

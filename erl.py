@@ -1,0 +1,656 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.4", "tqdm", "tyro>=1",
+# ]
+# ///
+"""Evolutionary Reinforcement Learning: a population explores, and a learner mines its experience.
+
+Khadka and Tumer (2018), "Evolution-Guided Policy Gradient in Reinforcement Learning",
+arXiv:1805.07917. The TD3 learner is from Fujimoto, van Hoof and Meger (2018), arXiv:1802.09477.
+
+Each generation plays every actor into one replay buffer, breeds the next population, and trains
+the learner from the buffer. Now and then the learner's actor migrates into the population.
+
+    (1)  a parent is the fittest of 3 actors drawn at random
+    (2)  a child takes each neuron from one of its two parents
+    (3)  a mutation adds N(0, 0.1|w|) or N(0, 10|w|) to a weight w, or resets it to N(0, 1)
+    (4)  the next population is the elites, untouched, then children, and any migrant last
+    (5)  y = R + γ^n min_i Q'_i(s', a')               R is n rewards; only R if terminated
+    (6)  a' = μ'(s') + clip(N(0, 0.2), ±0.5)          DDPG has one critic and no such noise
+
+The critics minimise (Q - y)², and the actor μ maximises Q_1(s, μ(s)). Q' and μ' are slow copies.
+
+    python erl.py
+    python erl.py --env MountainCarContinuous-v0
+    python erl.py --env Swimmer-v4 --mode ea
+"""
+
+import argparse
+import csv
+import io
+import json
+import math
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from importlib import import_module
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor
+from tqdm import tqdm
+
+NAME = "erl"
+Array = np.ndarray
+Policy = Callable[[Array], Array]
+Row = dict[str, Any]
+State = dict[str, Any]
+
+
+@dataclass
+class Config:
+    """Evolutionary Reinforcement Learning with a DDPG or TD3 learner."""
+
+    env: str = "Pendulum-v1"  # Gymnasium id; with no time limit, episodes are cut at 1000 steps
+    env_kwargs: str = "{}"  # JSON, passed to gym.make
+    seed: int = 0  # decides the whole run
+    steps: int = 150_000  # training steps in the environment
+    goal: float = math.inf  # stop once an evaluation reaches this return
+    mode: Literal["erl", "ea", "rl"] = "erl"  # both halves, evolution alone, or the learner alone
+    population: int = 10  # k, actors that evolve
+    elites: int = 2  # e, the fittest actors, which survive untouched
+    mutation_prob: float = 0.9  # the chance that a child is mutated
+    mutation_share: float = 0.1  # the largest share of its weights that then change
+    sync_every: int = 1  # ω, generations between migrations
+    learner: Literal["ddpg", "td3"] = "td3"  # the gradient half
+    step_size: float = 0.001  # Adam's step size for the actor
+    critic_step_size: float = 0.001  # and for the critics
+    gamma: float = 0.99  # γ, the discount
+    n_step: int = 3  # n, real rewards in a target; 1 is the paper's algorithm
+    tau: float = 0.01  # τ, how fast the slow copies follow
+    exploration: Literal["ou", "gaussian"] = "ou"  # noise that drifts, or fresh at each step
+    noise: float = 0.2  # σ, as a share of half the action's range
+    updates_per_step: float = 0.2  # gradient steps for each step that any actor plays
+    minibatch: int = 128  # transitions in each gradient step
+    buffer_size: int = 1_000_000  # transitions kept for replay
+    warmup: int = 1000  # transitions gathered before the first update
+    hidden: int = 64  # the width of both hidden layers
+    eval_every: int = 10_000  # training steps between evaluations, at most one an iteration
+    eval_episodes: int = 10  # episodes in an evaluation
+    out: Path | None = None  # the run folder; by default a fresh one under runs/
+    resume: Path | None = None  # a run folder to carry on
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        require(self.elites < self.population, "--population must be more than --elites")
+        require(self.step_size > 0 and self.critic_step_size > 0, "step sizes must be above 0")
+        require(self.updates_per_step > 0, "--updates-per-step must be above 0")
+        for name in ["gamma", "tau", "mutation_prob", "mutation_share"]:
+            require(getattr(self, name) <= 1, f"--{name.replace('_', '-')} cannot be above 1")
+
+
+MUJOCO = dict(steps=1_000_000, eval_every=50_000, eval_episodes=3)
+PRESETS: dict[str, dict[str, Any]] = {
+    "Pendulum": dict(gamma=0.98),
+    "MountainCarContinuous": dict(steps=300_000, noise=0.5, n_step=10, updates_per_step=0.1),
+    "Swimmer": dict(MUJOCO, gamma=0.999, n_step=20, updates_per_step=0.1, eval_episodes=2),
+    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.5),
+}
+
+
+def tournament(fitness: Array, count: int, rng: np.random.Generator) -> Array:
+    """Eq. (1), the indices of `count` winners. Entrants are drawn with replacement."""
+    entrants = rng.integers(len(fitness), size=(count, 3))
+    return entrants[np.arange(count), fitness[entrants].argmax(axis=1)]
+
+
+def crossover(a: Array, b: Array, neurons: Array, rng: np.random.Generator) -> Array:
+    """Eq. (2), a new child. `neurons` numbers the neuron that each weight or bias feeds."""
+    from_a = rng.random(neurons.max() + 1) < 0.5
+    return np.where(from_a[neurons], a, b)
+
+
+def mutate(theta: Array, share: float, rng: np.random.Generator) -> Array:
+    """Eq. (3), a new actor. Of up to `share` of the weights, 90%, 5% and 5% change each way."""
+    chosen = rng.choice(theta.size, rng.integers(int(share * theta.size) + 1), replace=False)
+    kind = rng.choice(3, len(chosen), p=[0.9, 0.05, 0.05])
+    w, noise, child = theta[chosen], rng.standard_normal(len(chosen)), theta.copy()
+    child[chosen] = np.choose(kind, [w + 0.1 * abs(w) * noise, w + 10 * abs(w) * noise, noise])
+    return child.clip(-1e6, 1e6)  # mutations multiply, and could overflow in a long run
+
+
+def evolve(
+    population: Array, fitness: Array, neurons: Array, config: Config, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """Eq. (4), elites and children. Also gives the old indices of the elites and the parents."""
+    elites = np.argsort(-fitness, kind="stable")[: config.elites]
+    parents = tournament(fitness, 2 * (len(population) - config.elites), rng)
+    children = [crossover(a, b, neurons, rng) for a, b in population[parents.reshape(-1, 2)]]
+    children = [
+        mutate(child, config.mutation_share, rng) if rng.random() < config.mutation_prob else child
+        for child in children
+    ]
+    return np.array([*population[elites], *children]), elites, parents
+
+
+def migrate(population: Array, migrant: Array) -> Array:
+    """Eq. (4), the migrant. A new population, in which it has the place that no elite has."""
+    return np.array([*population[:-1], migrant])
+
+
+def td_target(returns: Tensor, discounts: Tensor, next_qs: Tensor) -> Tensor:
+    """Eq. (5). `next_qs` is (critics, N), and a discount is 0 where the episode terminated."""
+    return returns + discounts * next_qs.amin(0)
+
+
+def smooth(actions: Tensor, normal: Tensor) -> Tensor:
+    """Eq. (6), given standard normal draws. The result stays within ±1."""
+    return (actions + (0.2 * normal).clamp(-0.5, 0.5)).clamp(-1, 1)
+
+
+def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tuple[Array, ...]:
+    """Eq. (1), for each step of one episode, which either terminated or ran out of time.
+
+    Gives R, the discount on the value that follows it, and the index of the last step in R.
+    """
+    t = np.arange(len(rewards))
+    last = np.minimum(t + n - 1, t[-1])
+    returns = np.correlate(np.append(rewards, np.zeros(n - 1)), gamma ** np.arange(n))
+    return returns, np.where(terminated & (last == t[-1]), 0, gamma ** (last - t + 1)), last
+
+
+def ou_step(x: Array, sigma: float, rng: np.random.Generator) -> Array:
+    """Eq. (5), the next noise. Its spread settles at about 1.9 σ."""
+    return x - 0.15 * x + sigma * rng.standard_normal(x.shape)
+
+
+def initial_weights(sizes: list[int], gain: float, rng: np.random.Generator) -> Array:
+    """θ for layers of these sizes, each layer a row per input and a last row of biases."""
+    layers = [rng.normal(0, n**-0.5, (n + 1, m)) for n, m in pairwise(sizes)]
+    for layer in layers:
+        layer[-1] = 0
+    layers[-1] *= gain  # a small gain starts actions near the middle of their range
+    return np.concatenate(layers, axis=None)
+
+
+def neuron_ids(sizes: list[int]) -> Array:
+    """For each entry of θ, the number of the neuron that it feeds."""
+    neurons = np.split(np.arange(sum(sizes[1:])), np.cumsum(sizes[1:]))
+    return np.concatenate([np.tile(layer, n + 1) for layer, n in zip(neurons, sizes[:-1])])
+
+
+def forward(thetas: Tensor, sizes: list[int], x: Tensor) -> Tensor:
+    """ReLU networks, one for each row of `thetas`, on the same batch: (networks, N, outputs)."""
+    parts = thetas.split([rows * m for n, m in pairwise(sizes) for rows in (n, 1)], dim=1)
+    x = x.expand(len(thetas), -1, -1)
+    for i, (w, b) in enumerate(zip(parts[::2], parts[1::2])):
+        x = torch.baddbmm(b[:, None], x.relu() if i else x, w.unflatten(1, sizes[i : i + 2]))
+    return x
+
+
+def actor_sizes(config: Config, env: "FlatEnv") -> list[int]:
+    return [env.obs_size, config.hidden, config.hidden, env.action_size]
+
+
+def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The deterministic policy that a state holds, in numpy, which is faster on one observation."""
+    sizes = actor_sizes(config, env)
+    flats = np.split(
+        state["theta"].astype(float), np.cumsum([(n + 1) * m for n, m in pairwise(sizes)])
+    )
+    layers = [flat.reshape(-1, m) for flat, m in zip(flats, sizes[1:])]
+    (w1, b1), (w2, b2), (w3, b3) = [(layer[:-1], layer[-1]) for layer in layers]
+    return lambda obs: np.tanh(np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0) @ w3 + b3)
+
+
+class Learner:
+    """TD3 or DDPG. Its networks are flat vectors too, so that its actor can migrate as it is."""
+
+    def __init__(self, config: Config, sizes: list[int], state: State) -> None:
+        torch.set_num_threads(1)  # more threads only slow such small networks down
+        self.config, self.sizes, self.td3 = config, sizes, config.learner == "td3"
+        self.actor = tensor(state["actor"][None]).requires_grad_()
+        self.critics = tensor(state["critics"]).requires_grad_()
+        self.slow_actor, self.slow_critics = tensor(state["actor"][None]), tensor(state["critics"])
+        self.optimizer = torch.optim.Adam([self.actor], config.step_size, fused=True)
+        self.critic_optimizer = torch.optim.Adam(
+            [self.critics], config.critic_step_size, fused=True
+        )
+        self.updates = 0
+
+    def act(self, actor: Tensor, obs: Tensor) -> Tensor:
+        return forward(actor, self.sizes, obs)[0].tanh()
+
+    def q(self, critics: Tensor, obs: Tensor, action: Tensor) -> Tensor:
+        return forward(critics, critic_sizes(self.sizes), torch.cat([obs, action], 1)).squeeze(2)
+
+    def update(self, batch: list[Array], rng: np.random.Generator) -> float:
+        """One step for the critics, and for TD3 every other time, the actor. Gives their loss."""
+        obs, action, returns, discounts, next_obs = map(torch.from_numpy, batch)
+        next_action = self.act(self.slow_actor, next_obs)
+        if self.td3:
+            next_action = smooth(next_action, tensor(rng.standard_normal(action.shape)))
+        targets = td_target(returns, discounts, self.q(self.slow_critics, next_obs, next_action))
+        loss = (self.q(self.critics, obs, action) - targets).square().mean()
+        descend(self.critic_optimizer, loss)
+
+        self.updates += 1
+        if not self.td3 or self.updates % 2 == 0:
+            value = self.q(self.critics[:1].detach(), obs, self.act(self.actor, obs))
+            descend(self.optimizer, -value.mean())
+            self.slow_actor.lerp_(self.actor.detach(), self.config.tau)
+            self.slow_critics.lerp_(self.critics.detach(), self.config.tau)
+        return loss.item()
+
+    def arrays(self) -> State:
+        actor, critics = self.actor[0].detach(), self.critics.detach()
+        return {"actor": actor.numpy().copy(), "critics": critics.numpy().copy()}
+
+
+def critic_sizes(sizes: list[int]) -> list[int]:
+    return [sizes[0] + sizes[-1], *sizes[1:-1], 1]
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def tensor(array: Array) -> Tensor:
+    return torch.tensor(array, dtype=torch.float32)
+
+
+def noisy(policy: Policy, config: Config, rng: np.random.Generator) -> Policy:
+    """A policy with exploration noise, for one episode."""
+    x = np.zeros(1)
+
+    def explore(obs: Array) -> Array:
+        nonlocal x
+        action = policy(obs)
+        memory = x if config.exploration == "ou" else 0  # with none, the noise is Gaussian
+        x = ou_step(memory + np.zeros_like(action), config.noise, rng)
+        return (action + x).clip(-1, 1)
+
+    return explore
+
+
+class Step(NamedTuple):
+    """One transition, or after `stack`, many."""
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any  # the task ended, so nothing more can be earned
+    truncated: Any  # time ran out, though the task could have gone on
+    total: Any  # the episode's return so far
+
+
+def rollout(env: "FlatEnv", policy: Policy, seed: int) -> Iterator[Step]:
+    """One episode, played a step at a time as it is asked for."""
+    obs, total, done = env.reset(seed), 0.0, False
+    while not done:
+        action = policy(obs)
+        next_obs, reward, terminated, truncated = env.step(action)
+        total += reward
+        yield Step(obs, action, reward, next_obs, terminated, truncated, total)
+        obs, done = next_obs, terminated or truncated
+
+
+def stack(steps: Iterable[Step]) -> Step:
+    return Step(*map(np.array, zip(*steps)))
+
+
+class ReplayBuffer:
+    """The newest transitions, in arrays allocated once: obs, action, R, discount, next obs."""
+
+    def __init__(self, config: Config, env: "FlatEnv") -> None:
+        require(not env.discrete and env.bounded.all(), f"{env.space} is not a bounded Box")
+        self.config, self.added = config, 0
+        shapes = [[env.obs_size], [env.action_size], [], [], [env.obs_size]]
+        self.columns = [np.zeros([config.buffer_size, *shape], np.float32) for shape in shapes]
+
+    def add(self, episode: Step) -> None:
+        gamma, n, size = self.config.gamma, self.config.n_step, self.config.buffer_size
+        returns, discounts, last = n_step_returns(episode.reward, episode.terminated[-1], gamma, n)
+        new = episode.obs, episode.action, returns, discounts, episode.next_obs[last]
+        slots = (self.added + np.arange(len(last))) % size
+        for column, values in zip(self.columns, new):
+            column[slots[-size:]] = values[-size:]
+        self.added += len(last)
+
+    def sample(self, shape: Any, rng: np.random.Generator) -> list[Array]:
+        slots = rng.integers(min(self.added, self.config.buffer_size), size=shape)
+        return [column[slots] for column in self.columns]
+
+
+def first_state(config: Config, sizes: list[int]) -> State:
+    rng, critics = np.random.default_rng([config.seed, 0, 3]), 2 if config.learner == "td3" else 1
+    return {
+        # Unlike the learner, the population starts with large outputs, so that its actors differ.
+        "population": np.array(
+            [initial_weights(sizes, 1.0, rng) for _ in range(config.population)]
+        ),
+        "actor": initial_weights(sizes, 0.01, rng),
+        "critics": np.array(
+            [initial_weights(critic_sizes(sizes), 1.0, rng) for _ in range(critics)]
+        ),
+        "migrated": False,
+    }
+
+
+def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
+    """Algorithm 1 of the paper. Yields the log's row and the state after each generation."""
+    env = FlatEnv(config)
+    buffer, sizes = ReplayBuffer(config, env), actor_sizes(config, env)
+    state = state or first_state(config, sizes)
+    progress, learner = Progress(config, state), Learner(config, sizes, state)
+    population, migrated, owed = state["population"], state["migrated"], 0.0
+
+    def policy(theta: Array) -> Policy:
+        return make_policy(config, env, {"theta": theta})
+
+    for rng in progress.iterations():
+        log: Row = dict.fromkeys(["champion_return", "learner_return", "migrant", "critic_loss"])
+        episodes, finalists = [], {}
+        if config.mode != "rl":
+            seed = rng.integers(2**31)  # one start for all, so that fitness compares actors
+            episodes = [stack(rollout(env, policy(theta), seed)) for theta in population]
+            fitness = np.array([episode.total[-1] for episode in episodes])
+            population, elites, parents = evolve(
+                population, fitness, neuron_ids(sizes), config, rng
+            )
+            finalists["champion_return"] = population[0]
+            if migrated:
+                last = config.population - 1
+                fate = "selected" if last in parents else "discarded"
+                log["migrant"] = "elite" if last in elites else fate
+        if config.mode != "ea":
+            explorer = noisy(policy(learner.arrays()["actor"]), config, rng)
+            episodes.append(stack(rollout(env, explorer, rng.integers(2**31))))
+        steps = sum(len(episode.reward) for episode in episodes)
+
+        if config.mode != "ea":
+            for episode in episodes:
+                buffer.add(episode)
+            owed += config.updates_per_step * steps if buffer.added >= config.warmup else 0
+            updates, owed = divmod(owed, 1)
+            batches = (buffer.sample(config.minibatch, rng) for _ in range(int(updates)))
+            if losses := [learner.update(batch, rng) for batch in batches]:
+                log["critic_loss"] = np.mean(losses)
+            finalists["learner_return"] = learner.arrays()["actor"]
+
+        # Migration comes after breeding, so the migrant plays before anything can mutate it.
+        generation = progress.state["iteration"] + 1
+        if migrated := config.mode == "erl" and generation % config.sync_every == 0:
+            population = migrate(population, finalists["learner_return"])
+
+        state = learner.arrays() | {"population": population, "migrated": migrated}
+        if progress.due(steps):
+            for name, theta in finalists.items():
+                log[name] = evaluate(progress.env, policy(theta), progress.seeds)
+            winner = max(finalists, key=lambda name: log[name])
+            state["theta"], log["eval_return"] = finalists[winner], log[winner]
+        yield progress.record(state, [episode.total[-1] for episode in episodes], steps, **log)
+
+
+def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
+    """The mean undiscounted return of whole episodes, one for each seed."""
+    return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
+
+
+def best_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The policy with the best evaluation so far, which `Progress` keeps under best_ names."""
+    best = {name.removeprefix("best_"): x for name, x in state.items() if name.startswith("best_")}
+    return make_policy(config, env, best)
+
+
+class Progress:
+    """Counts the training steps, evaluates now and then, and remembers the best policy."""
+
+    def __init__(self, config: Config, state: State) -> None:
+        self.config, self.env, self.start = config, FlatEnv(config), time.monotonic()
+        self.state: State = dict(iteration=0, steps=0, episodes=0, best_return=-math.inf) | state
+        # Every evaluation has the same starts, unseen in training, so that their scores compare.
+        rng = np.random.default_rng([config.seed, 0, 1])
+        self.seeds = rng.integers(2**31, size=config.eval_episodes)
+
+    def iterations(self) -> Iterator[np.random.Generator]:
+        """Each iteration's own random numbers, until the steps are spent or the goal is met."""
+        config = self.config
+        while self.state["steps"] < config.steps and self.state["best_return"] < config.goal:
+            yield np.random.default_rng([config.seed, int(self.state["iteration"])])
+
+    def due(self, steps: int) -> bool:
+        """Whether to evaluate after this many more steps. The first and last iterations do."""
+        done, every = self.state["steps"], self.config.eval_every
+        return done == 0 or done % every + steps >= every or done + steps >= self.config.steps
+
+    def record(self, state: State, returns: Any, steps: int, **columns: Any) -> tuple[Row, State]:
+        """Close an iteration, and give the log's row and a copy of the whole state."""
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights have diverged")
+        added = {"iteration": 1, "steps": steps, "episodes": len(returns)}
+        counts = {name: int(self.state[name] + added[name]) for name in added}
+        score = columns.pop("eval_return", None)  # given where a script evaluates for itself
+        if score is None and self.due(steps):
+            score = evaluate(self.env, make_policy(self.config, self.env, state), self.seeds)
+        if score is not None and score >= self.state["best_return"]:
+            state = state | {f"best_{name}": x for name, x in (state | {"return": score}).items()}
+        self.state = {name: np.array(x) for name, x in (self.state | state | counts).items()}
+        row: Row = counts | {"seconds": time.monotonic() - self.start}
+        row |= {"train_return": np.mean(returns) if len(returns) else None, "eval_return": score}
+        return row | columns, self.state
+
+
+# --- utils: begin ---
+class UsageError(gym.error.Error, ValueError):
+    """A mistake in the settings, the files or the environment, reported without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+@contextmanager
+def blame(cause: str, source: str = "") -> Iterator[None]:
+    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    try:
+        yield
+    except Exception as error:
+        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
+        require(not re.search(source, origin), f"{cause}: {error}")
+        raise
+
+
+class FlatEnv:
+    """Any task, as vectors. An action is a score for each choice, or a Box's range as -1 to 1."""
+
+    def __init__(self, config: Config) -> None:
+        sys.path += {os.getcwd()} - set(sys.path)  # where my_env:Mine-v0 finds my_env.py
+        warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
+        with suppress(ImportError):  # or else MuJoCo's warnings go to MUJOCO_LOG.TXT
+            import_module("mujoco").set_mju_user_warning(warnings.warn)
+        with blame("--env-kwargs is not a JSON object"):
+            kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+            env: Any = gym.make(config.env, **kwargs)
+            self.obs_size = gym.spaces.flatdim(env.observation_space)
+        self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+        self.obs_space, self.space = env.observation_space, env.action_space
+        self.discrete = isinstance(self.space, gym.spaces.Discrete)
+        require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
+        if not self.discrete:
+            require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
+            self.low, self.high = ends = np.array(
+                [self.space.low.flat, self.space.high.flat], float
+            )
+            self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
+            low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
+            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self.action_size = gym.spaces.flatdim(self.space)
+
+    def observe(self, obs: Any, reward: float = 0.0) -> Array:
+        obs = np.array(gym.spaces.flatten(self.obs_space, obs), float)
+        require(math.isfinite(obs.sum() + reward), "the environment returned NaN or infinity")
+        return obs
+
+    def act(self, action: Array) -> Any:
+        if self.discrete:
+            return int(self.space.start) + int(action.argmax())
+        action = (self.centre + self.radius * action).clip(self.low, self.high)
+        return action.astype(self.space.dtype).reshape(self.space.shape)
+
+    def reset(self, seed: int) -> Array:
+        return self.observe(self.env.reset(seed=int(seed))[0])
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool]:
+        obs, reward, terminated, truncated, _ = self.env.step(self.act(action))
+        reward = np.asarray(reward, float).item()
+        return self.observe(obs, reward), reward, bool(terminated), bool(truncated)
+
+
+def check_settings(config: Config) -> None:
+    if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
+        config.env_kwargs = json.dumps(config.env_kwargs)
+    for name, kind in get_type_hints(Config).items():
+        value, flag = getattr(config, name), "--" + name.replace("_", "-")
+        if get_origin(kind) is Literal:
+            require(value in get_args(kind), f"{flag} is one of {get_args(kind)}, not {value}")
+        elif kind in (int, float) and name != "goal":
+            least = int(kind is int and name != "seed")
+            require(least <= value < math.inf, f"{flag} takes {least} or more, not {value}")
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    """The settings that the command line would use for this task, or for the run to `resume`."""
+    if overrides.get("resume"):
+        return replace(load(overrides["resume"])[0], **overrides)
+    return Config(env=env, **PRESETS.get(re.sub(r".*[:/]|-v\d+$", "", env), {}) | overrides)
+
+
+def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    text = json.dumps(settings, indent=2, default=np.generic.item)
+    log, arrays = io.StringIO(), io.BytesIO()
+    csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
+    np.savez(arrays, format_version=1, **state)
+    files = {
+        "config.json": text.replace(": Infinity", ": 1e999").encode(),  # JSON has no Infinity
+        "progress.csv": log.getvalue().encode(),
+        "checkpoint.npz": arrays.getvalue(),  # last, so that the log is never behind it
+    }
+    with blame(f"cannot save to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / ".partial").write_bytes(content)
+            os.replace(folder / ".partial", folder / name)
+
+
+def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+    axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
+    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
+        points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
+        axes.plot(*np.array(points, float).reshape(-1, 2).T, style, label=name)
+    axes.set(xlabel="training steps", ylabel="return", title=f"{NAME} on {config.env}")
+    axes.legend()
+    with blame(f"cannot save to {folder}"):
+        axes.figure.savefig(folder / "curve.png")
+        for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
+            draw(folder, config, rows, state)
+
+
+def load(folder: str | Path) -> tuple[Config, State]:
+    with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
+        settings = json.loads(path.read_bytes())
+        require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
+        config = Config(**settings)
+    with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
+        state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
+    require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
+    return config, state
+
+
+def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
+    """A run's best policy, from the environment's own observation to a valid action."""
+    config, state = load(run_dir)
+    policy = best_policy(config, env := FlatEnv(config), state)
+    return lambda obs: env.act(policy(env.observe(obs)))
+
+
+def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
+    saved, state = load(folder)
+    for name in vars(saved).keys() - {"steps", "goal", "pool", "workers", "out", "resume"}:
+        require(getattr(saved, name) == getattr(config, name), f"--resume cannot change {name}")
+    with blame(f"missing or damaged {(path := Path(folder, 'progress.csv'))}"):
+        table = csv.DictReader(path.read_text("utf-8-sig").splitlines())
+        rows = [row for row in table if row.get("iteration")][: state["iteration"]]
+        require(len(rows) == state["iteration"], "it needs a comma-separated row per iteration")
+    return rows, state
+
+
+def run(config: Config) -> Path:
+    """Train as the command line does, and return the run folder."""
+    rows, state = resume(config.resume, config) if config.resume else ([], {})
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}")
+    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+        require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
+    spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
+    bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
+    try:
+        for row, latest in train(config, state or None):
+            rows.append(row | {"seconds": round(spent + row["seconds"], 3)})
+            state = latest
+            bar.update(row["steps"] - bar.n)
+            if row["seconds"] >= next_save:
+                save(folder, config, rows, state)
+                next_save = row["seconds"] + 3
+                show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
+                show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
+            if row["seconds"] >= next_plot:
+                plot(folder, config, rows, state)
+                next_plot = row["seconds"] + 20
+    finally:
+        bar.close()
+        if state:
+            save(folder, config, rows, state)
+            plot(folder, config, rows, state)
+            print(f"Run folder: {folder}")
+    seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
+    score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
+    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    return folder
+
+
+def main() -> None:
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the defaults
+    peek.add_argument("--env", default=Config.env)
+    peek.add_argument("--resume", type=Path)
+    try:
+        run(tyro.cli(Config, default=preset(**vars(peek.parse_known_args()[0]))))
+    except (gym.error.Error, BrokenExecutor, KeyboardInterrupt) as error:
+        sys.exit(f"Stopped: {str(error) or 'interrupted. --resume carries on from the run folder'}")
+
+
+# --- utils: end ---
+
+if __name__ == "__main__":
+    main()
