@@ -88,9 +88,8 @@ class Config:
 MUJOCO = dict(pool="process", eval_every=50_000, steps=5_000_000)
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(step_size=0.1, workers=1, eval_episodes=20, steps=100_000),
-    "Swimmer": dict(
-        step_size=0.1, noise=0.2, directions=4, top=2, eval_every=16_000, eval_episodes=1
-    ),
+    "Swimmer": dict(step_size=0.2, noise=0.5, directions=4, top=2, normalize=False)
+    | dict(eval_every=16_000, eval_episodes=1),
     "Hopper": dict(MUJOCO, step_size=0.01, noise=0.025, directions=8, top=4, shift=1.0),
     "HalfCheetah": dict(MUJOCO, step_size=0.02, noise=0.03, directions=32, top=4),
     "Walker2d": dict(MUJOCO, step_size=0.03, noise=0.025, directions=40, top=30, shift=1.0),

@@ -149,7 +149,7 @@ def evolve(
 
 
 def migrate(population: Array, migrant: Array) -> Array:
-    """Eq. (4), the migrant. A new population, in which it has the place that no elite has."""
+    """Eq. (4). A new population, with the migrant in place of the last child."""
     return np.array([*population[:-1], migrant])
 
 

@@ -83,8 +83,10 @@ class Config:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "CartPole": dict(eval_every=10_000, eval_episodes=100),  # "solved" is a mean over 100
-    "Acrobot": dict(eval_every=10_000, eval_episodes=30, steps=300_000),
+    "CartPole": dict(eval_every=5000, eval_episodes=100),  # "solved" is a mean over 100
+    # Until the goal is first reached every score ties, and only wide noise leaves that plateau.
+    "Acrobot": dict(min_noise=0.5, max_noise=100.0, eval_every=10_000, eval_episodes=30)
+    | dict(steps=300_000),
 }
 
 

@@ -68,7 +68,7 @@ class Config:
     steps: int = 300_000  # training steps in the environment
     goal: float = math.inf  # stop once an evaluation reaches this return
     batch_episodes: int = 4  # K, episodes in each iteration
-    step_size: float = 0.003  # α, Adam's step size
+    step_size: float = 0.001  # α, Adam's step size
     gamma: float = 0.99  # γ, the discount
     baseline: Literal["none", "linear", "learned"] = "linear"  # what is taken off the returns
     critic_step_size: float = 0.01  # Adam's step size for the learned baseline
@@ -91,8 +91,9 @@ class Config:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "Acrobot": dict(steps=600_000),
-    "InvertedPendulum": dict(steps=600_000, eval_every=25_000, eval_episodes=10),
+    "CartPole": dict(step_size=0.002),
+    "Acrobot": dict(batch_episodes=2),
+    "InvertedPendulum": dict(noise=0.2, steps=500_000, eval_every=25_000, eval_episodes=10),
 }
 
 

@@ -31,6 +31,8 @@ HOVER, TAKEOFF = "Quadcopter-v0", "QuadcopterTakeoff-v0"
 ROWS = {
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
     "ars-cartpole": Row("ars", CARTPOLE, 10, 100 * K, 475, 500),
-    "ars-swimmer": Row("ars", SWIMMER, 20, 500 * K, 325, 340, published="325 in 100 episodes (paper)"),
+    "ars-swimmer": Row(
+        "ars", SWIMMER, 20, 500 * K, 325, 340, published="325 in 100 episodes (paper)"
+    ),
     "ppo-cartpole": Row("ppo", CARTPOLE, 10, 50 * K, 475, 500),
 }

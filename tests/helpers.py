@@ -1,0 +1,77 @@
+"""What the tests share."""
+
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).resolve().parent.parent
+NUMPY = ["hill_climbing", "ars", "openai_es"]
+POOLED = ["ars", "openai_es"]
+BOX_ONLY = ["ddpg_quadcopter", "erl"]
+SCRIPTS = [*NUMPY, "reinforce", "ppo", *BOX_ONLY]
+ENVIRON = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
+ENVIRON |= {"PYTHONPATH": str(ROOT / "tests"), "PYTHONIOENCODING": "utf-8"}
+
+
+def equation(name):
+    """Mark a test as one that tools/exercise.py runs on a student's version of a function.
+
+    Such a test takes no fixtures, judges with `close` or `holds`, and accepts any correct version.
+    """
+
+    def mark(test):
+        test.equation = name
+        return test
+
+    return mark
+
+
+def plain(value):
+    return np.asarray(value.detach() if hasattr(value, "detach") else value)
+
+
+def holds(condition, expected, got):
+    if not condition:
+        raise AssertionError(f"expected: {expected}\ngot: {got}")
+
+
+def close(got, expected, tolerance=1e-6, what=""):
+    """Equal in shape, so that nothing passes by broadcasting, and nearly equal in value."""
+    holds(got is not None, f"{what} {expected}".strip(), None)
+    got, expected = plain(got), plain(expected)
+    holds(got.shape == expected.shape, f"{what} shape {expected.shape}".strip(), got.shape)
+    same = np.allclose(got, expected, rtol=1e-5, atol=tolerance)
+    holds(same, f"{what} {expected}".strip(), got)
+
+
+def python(*args, cwd=None, env=ENVIRON):
+    command = [sys.executable, *map(str, args)]
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 300}
+    return subprocess.run(command, cwd=cwd, env=env, **options)
+
+
+def read_log(folder):
+    """The rows of progress.csv, without the one column that varies between equal runs."""
+    rows = csv.DictReader((Path(folder) / "progress.csv").read_text().splitlines())
+    return [{name: cell for name, cell in row.items() if name != "seconds"} for row in rows]
+
+
+def final_state(script, env, **options):
+    *_, (_, state) = script.train(script.preset(env, **options))
+    return state
+
+
+def score(script, env, episodes=20, **options):
+    """Train, then play the best policy on starts that training never saw."""
+    config, state = script.preset(env, **options), final_state(script, env, **options)
+    task = script.FlatEnv(config)
+    seeds = range(2**31, 2**31 + episodes)
+    return script.evaluate(task, script.best_policy(config, task, state), seeds)

@@ -1,0 +1,31 @@
+"""Checks of the functions that DDPG and ERL share."""
+
+from itertools import product
+
+import numpy as np
+from helpers import close
+
+
+def check_n_step_returns(script):
+    for length, n, terminated in product([3, 1, 6], [2, 1, 4], [False, True]):
+        rewards, expected = np.arange(1.0, length + 1), []
+        for t in range(length):
+            total, discount, k = 0.0, 1.0, t
+            for k in range(t, min(t + n, length)):
+                total, discount = total + discount * rewards[k], discount * 0.9
+            expected.append([total, 0 if terminated and k == length - 1 else discount, k])
+        got = script.n_step_returns(rewards, terminated, 0.9, n)
+        for name, column, wanted in zip(["R", "discounts", "last"], got, np.transpose(expected)):
+            close(column, wanted, what=name)
+        close(len(got), 3, what="arrays:")
+
+
+def check_ou_step(script):
+    rng, path = np.random.default_rng(0), [np.zeros(4)]
+    for _ in range(30_000):
+        path.append(script.ou_step(path[-1].copy(), 0.2, rng))
+    path = np.array(path)
+    close(path.mean(0), np.zeros(4), 0.04, "mean")
+    close(path.std(0), np.full(4, 0.38), 0.02, "spread")
+    close(np.corrcoef(path.T), np.eye(4), 0.07, "correlation between dimensions")
+    close(np.corrcoef(path[1:, 0], path[:-1, 0])[0, 1], 0.85, 0.02, "correlation between steps")

@@ -1,0 +1,252 @@
+"""What every script promises: its Python interface, its spaces, and its run folder."""
+
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import sync
+import toy_envs
+from helpers import BOX_ONLY, ENVIRON, NUMPY, ROOT, close, python, read_log
+
+COLUMNS = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+QUICK = dict(workers=1, batch_steps=64, epochs=4, warmup=30, hidden=16, minibatch=32, pairs=4)
+
+
+def quick(script, env, **options):
+    """Settings under which a script makes several updates within a few hundred steps."""
+    names = {field.name for field in fields(script.Config)}
+    small = {name: value for name, value in QUICK.items() if name in names}
+    return script.preset(env, **small | {"steps": 150, "eval_episodes": 2} | options)
+
+
+def history(script, config):
+    rows, states = zip(*script.train(config))
+    return [row | {"seconds": 0} for row in rows], states[-1]
+
+
+def same(a, b):
+    return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
+
+
+def test_copies_are_equal(script):
+    text = Path(script.__file__).read_text(encoding="utf-8")
+    assert sync.synced(text) == text, "run python tools/sync.py"
+    assert sync.synced(text.replace("def require(", "def stale(")) == text
+
+
+def test_presets_go_by_task_name_and_flags_win(script):
+    for name, settings in script.PRESETS.items():
+        for env in [f"{name}-v9", f"some.module:lab/{name}-v1", name]:
+            assert script.preset(env) == script.Config(env=env, **settings)
+            assert script.preset(env, steps=7, seed=0).steps == 7
+    assert script.Config().goal == np.inf and getattr(script.Config(), "pool", "thread") == "thread"
+
+
+def test_bad_numbers_and_choices_are_named(script):
+    for field in fields(script.Config):
+        bad = {int: [-1, 0], float: [-1.0, np.nan]}.get(field.type, [])
+        bad = {"seed": [-1], "goal": [], "gamma": [-1, 1.1], "step_size": [0]}.get(field.name, bad)
+        for value in ["typo"] if "Literal" in str(field.type) else bad:
+            with pytest.raises(ValueError, match=field.name.replace("_", ".")):
+                script.preset("Toy-v0", **{field.name: value})
+
+
+def test_the_seed_decides_the_run_and_untidy_environments_change_nothing(script):
+    rows, state = history(script, quick(script, "Follow-v0"))
+    twin_rows, twin_state = history(script, quick(script, "Untidy-v0"))
+    assert rows == twin_rows and same(state, twin_state)
+    assert list(rows[0])[:6] == COLUMNS and rows[-2]["steps"] < 150 <= rows[-1]["steps"]
+    assert next(script.train(quick(script, "Follow-v0", seed=1)))[0] | {"seconds": 0} != rows[0]
+
+
+def test_yielded_states_are_not_changed_later(script):
+    iterations = script.train(quick(script, "Follow-v0"))
+    _, first = next(iterations)
+    kept = {name: array.copy() for name, array in first.items()}
+    list(iterations)
+    assert same(first, kept)
+
+
+def test_goal_stops_the_run(script):
+    assert len(history(script, quick(script, "Counter-v0", goal=3))[0]) == 1
+
+
+def test_evaluation_has_its_own_starts_and_is_not_counted(script):
+    toy_envs.Recorder.starts.clear()
+    config = quick(script, "Recorder-v0", eval_every=10**6, eval_episodes=7, steps=1)
+    row, _ = next(script.train(config))
+    starts = toy_envs.Recorder.starts
+    assert len(set(starts[-7:])) == 7 and not set(starts[-7:]) & set(starts[: row["episodes"]])
+    assert row["steps"] // 5 == row["episodes"]
+    starts.clear()
+    for seed in range(2):
+        next(script.train(quick(script, "Recorder-v0", seed=seed)))
+    assert len(set(starts)) >= 6
+
+
+def test_evaluation_does_not_favour_short_episodes(script):
+    row, _ = next(script.train(quick(script, "Coin-v0", eval_episodes=300)))
+    assert abs(row["eval_return"] - 50.5) < 9
+
+
+def test_an_endless_task_is_cut_at_1000_steps(script):
+    env = script.FlatEnv(script.Config("Endless-v0"))
+    env.reset(0)
+    assert [env.step(np.zeros(1))[2:] for _ in range(1000)][-2:] == [(False, False), (False, True)]
+
+
+def test_box_actions_are_scaled_to_their_range(script):
+    env = script.FlatEnv(script.Config("Lopsided-v0"))
+    for output, action in [(0, [450, 1]), (0.1, [495, 1.2]), (-1, [0, -1]), (7, [900, 3])]:
+        close(env.act(np.full(2, output)), action)
+
+
+def test_learns_an_off_centre_optimum(script):
+    steps = {"ddpg_quadcopter": 1500, "erl": 2500}.get(script.NAME, 5000)
+    config = quick(script, "Lopsided-v0", steps=steps, eval_every=100, goal=-0.01)
+    close(script.load_policy(script.run(config))(np.ones(1)) / [450, 2], [1.6, 0], 0.15)
+
+
+@pytest.mark.parametrize("best", [-1, 1])
+def test_discrete_actions_keep_their_start(script, best):
+    config = quick(
+        script, "Offset-v0", steps=1000, env_kwargs={"best": best}, eval_every=50, goal=1
+    )
+    if script.NAME in BOX_ONLY:
+        with pytest.raises(ValueError, match="Discrete.* bounded Box"):
+            script.run(config)
+        assert not Path("runs").exists()
+    else:
+        assert script.load_policy(script.run(config))(np.ones(1)) == best
+
+
+@pytest.mark.parametrize(
+    ("sees", "acts"),
+    [("dict", "matrix"), ("tuple", "half"), ("discrete", "scalar"), ("scalar", "integer")]
+    + [("matrix", "infinite"), ("multi", "huge"), ("matrix", "discrete")],
+)
+def test_spaces(script, sees, acts):
+    config = quick(script, "Shaped-v0", env_kwargs={"sees": sees, "acts": acts}, steps=20)
+    if script.NAME in BOX_ONLY and acts in ("infinite", "huge", "discrete"):
+        with pytest.raises(ValueError, match=r"(inf|e\+38|Discrete).* bounded Box"):
+            history(script, config)
+    else:  # the environment asserts that every action is valid
+        assert history(script, config)[0][-1]["steps"] >= 20
+
+
+@pytest.mark.parametrize("name", [*NUMPY, "reinforce", "ppo"])
+@pytest.mark.parametrize(
+    "env", ["FrozenLake-v1", "Blackjack-v1", "CliffWalking-v1", "MountainCar-v0"]
+)
+def test_gymnasium_toy_tasks_train(name, env):
+    script = __import__(name)
+    rows, state = history(script, quick(script, env, eval_episodes=1))
+    assert np.isfinite(rows[-1]["eval_return"])
+    if env == "MountainCar-v0" and "spread" in rows[0]:
+        assert rows[0]["spread"] == 0 and not (name == "ars" and state["theta"].any())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"sees": "image"}, "27648"),
+        ({"sees": "sequence"}, "Sequence"),
+        ({"acts": "multi"}, "Multi"),
+    ],
+)
+def test_unsupported_spaces_are_refused(script, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        script.run(quick(script, "Shaped-v0", env_kwargs=options))
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("fault", ["nan", "nan-obs"])
+def test_nan_blames_the_environment_and_keeps_the_last_checkpoint(script, fault):
+    config = quick(script, "Faulty-v0", env_kwargs={"fault": fault, "after": 90}, out="run")
+    config.eval_every, config.warmup = 10**6, 10**6
+    with pytest.raises(gym.error.Error, match="the environment returned NaN"):
+        script.run(type(config)(**{f.name: getattr(config, f.name) for f in fields(config)}))
+    assert np.isfinite(script.load_policy("run")(np.ones(1))).all()
+
+
+def test_run_folder_and_resume(script):
+    folder = script.run(quick(script, "Follow-v0", out=Path("my runs/café"), eval_every=1))
+    settings = json.loads((folder / "config.json").read_text(), parse_constant=pytest.fail)
+    assert settings.keys() == {"script", *vars(script.Config())} and settings["goal"] == np.inf
+    assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+    before, state = read_log(folder), dict(np.load(folder / "checkpoint.npz", allow_pickle=False))
+    assert state["format_version"] == 1 and state["iteration"] == len(before)
+    assert state["best_return"] == max(float(row["eval_return"]) for row in before)
+
+    with pytest.raises(ValueError, match="already holds a run"):
+        script.run(quick(script, "Follow-v0", out=folder))
+    with pytest.raises(ValueError, match="cannot change seed"):
+        script.run(script.preset(resume=folder, seed=5))
+    assert script.run(script.preset(resume=folder, steps=400)) == folder
+    after = read_log(folder)
+    assert after[: len(before)] == before and int(after[-1]["steps"]) >= 400
+    assert [int(row["iteration"]) for row in after] == list(range(1, len(after) + 1))
+    if script.NAME in NUMPY:
+        straight = script.run(quick(script, "Follow-v0", steps=400, eval_every=1))
+        assert after == read_log(straight) and same(
+            script.load(folder)[1], script.load(straight)[1]
+        )
+
+
+def test_a_state_carries_on_from_its_weights(script):
+    _, state = history(script, quick(script, "Follow-v0", steps=1, seed=3))
+    _, later = next(script.train(quick(script, "Follow-v0", seed=4), state))
+    name = next(name for name in ["actor.0.weight", "actor.0", "actor", "theta"] if name in state)
+    assert later["iteration"] == 2
+    assert abs(later[name] - state[name]).mean() < (2 if script.NAME == "hill_climbing" else 0.1)
+
+
+def test_a_lone_copy_runs_quietly_and_its_policy_loads_elsewhere(script, tmp_path):
+    for name, source in {"elsewhere/mine.py": script, "my_env.py": toy_envs}.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(Path(source.__file__).read_bytes())
+    flags = ["--env", "my_env:lab/Follow-v0", "--steps", "60", "--eval-episodes", "1"]
+    flags += ["--warmup", "1"] * (script.NAME in BOX_ONLY)
+    result = python("elsewhere/mine.py", *flags, env=ENVIRON | {"PYTHONPATH": ""})
+    assert (result.returncode, result.stderr) == (0, "")
+    (folder,) = Path("runs").iterdir()
+    assert not set(folder.name) & set('<>:"/\\|?*')
+    assert all(word in result.stdout for word in ["Score", "fresh", "watch.py", folder.name])
+    assert {path.name for path in Path().iterdir()} <= {
+        "elsewhere",
+        "my_env.py",
+        "runs",
+        "__pycache__",
+    }
+
+    text = (folder / "config.json").read_text().replace("my_env:", "")
+    (folder / "config.json").write_text(text)
+    config, state = script.load(folder)
+    env, policy = gym.make(config.env), script.load_policy(folder)
+    rewards, (obs, _) = [], env.reset(seed=int(script.Progress(config, {}).seeds[0]))
+    for _ in range(5):
+        obs, reward, *_ = env.step(policy(obs))
+        rewards.append(reward)
+    close(sum(rewards), state["best_return"], 1e-12)
+
+
+def test_pasted_into_a_notebook_cell(script, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
+    cell = {"__name__": "__main__"}
+    exec("\n".join(Path(script.__file__).read_text("utf-8").splitlines()[:-2]), cell)
+    assert not Path("runs").exists()
+    assert read_log(cell["run"](cell["preset"]("Counter-v0", steps=1)))[0]["eval_return"] == "3.0"
+
+
+def test_a_saved_format_1_run_still_opens(script):
+    folder = ROOT / "tests" / "runs_v1" / script.NAME
+    expected = json.loads((folder.parent / "actions.json").read_text())[script.NAME]
+    close(script.load_policy(folder)(np.float32([0.6, -0.8, 1.0])), expected, 1e-5)
+    resumed = script.run(
+        script.preset(resume=folder, out="copy", steps=int(read_log(folder)[-1]["steps"]) + 1)
+    )
+    assert read_log(resumed)[:-1] == read_log(folder)

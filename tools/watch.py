@@ -1,0 +1,148 @@
+"""Play a run's saved policy on fresh episodes, in a window or into a GIF, and print its score."""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parent.parent  # the checkout, or site-packages once installed
+GIF_WIDTH, GIF_FPS, GIF_FRAMES = 440, 12, 600
+NO_DISPLAY = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {
+    name for name, value in os.environ.items() if value
+}
+
+
+def find_script(run: Path) -> Path:
+    """The shipped script that a run names. Runs get swapped, so the name is not trusted."""
+    try:
+        name = str(json.loads((run / "config.json").read_bytes())["script"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        sys.exit(f"Stopped: missing or damaged {run / 'config.json'}: {error}")
+    path = ROOT / f"{name}.py"
+    if not (name.isidentifier() and path.is_file() and b"def load_policy(" in path.read_bytes()):
+        sys.exit(f"Stopped: {name} is not a shipped script. Give its file with --script.")
+    return path
+
+
+def import_file(path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def refuse_code_in(run: Path, env: str) -> None:
+    """An id such as my_env:Mine-v0 imports from the current folder, which must not be the run."""
+    if ":" in env:
+        module = Path(*re.split(r"[./\\]", env.partition(":")[0]))
+        if any(path.resolve().is_relative_to(run.resolve()) for path in [module, *module.parents]):
+            sys.exit(
+                f"Stopped: {env} would import code from the run folder. Watch from outside it."
+            )
+
+
+def choose_offscreen_renderer() -> None:
+    """MuJoCo reads MUJOCO_GL once, on import, and a failed start can abort the whole process."""
+    for backend in [os.environ["MUJOCO_GL"]] if "MUJOCO_GL" in os.environ else ["osmesa", "egl"]:
+        probe = [sys.executable, "-c", "import mujoco; mujoco.GLContext(8, 8).make_current()"]
+        settings = os.environ | {"MUJOCO_GL": backend}
+        if subprocess.run(probe, env=settings, capture_output=True).returncode == 0:
+            os.environ["MUJOCO_GL"] = backend
+            return
+    os.environ["MUJOCO_GL"] = "disable"  # other tasks still draw
+
+
+def play(env: Any, policy: Callable[[Any], Any], show: Callable[[int], None]) -> float:
+    """One episode from a new random start. `show` is told the number of each step."""
+    obs, _ = env.reset()
+    total, steps, done = 0.0, 0, False
+    while not done:
+        show(steps)
+        obs, reward, terminated, truncated, _ = env.step(policy(obs))
+        total, steps, done = total + np.asarray(reward).item(), steps + 1, terminated or truncated
+    return total
+
+
+def render_mode(env: Any, gif: Path | None) -> str | None:
+    modes = env.metadata.get("render_modes", [])
+    if gif and "rgb_array" not in modes:
+        sys.exit(f"Stopped: {env.spec.id} has no rgb_array render mode, so it cannot make a GIF")
+    if gif and hasattr(env.unwrapped, "mujoco_renderer") and os.getenv("MUJOCO_GL") == "disable":
+        sys.exit(
+            "Stopped: MuJoCo cannot draw here. Install libosmesa6 and set MUJOCO_GL=osmesa, "
+            "or install libegl1 and set MUJOCO_GL=egl."
+        )
+    if gif:
+        return "rgb_array"
+    if NO_DISPLAY or not {"human", "rgb_array"} & set(modes):
+        print("No display, or nothing to draw: scoring only. --gif FILE records the episodes.")
+        return None
+    return "human"
+
+
+def watch(run: Path, script: Any, episodes: int, gif: Path | None) -> None:
+    config, _ = script.load(run)
+    refuse_code_in(run, config.env)
+    policy, env = script.load_policy(run), script.FlatEnv(config).env
+    if mode := render_mode(env, gif):
+        kwargs = json.loads(config.env_kwargs) | {"render_mode": mode}
+        warnings.filterwarnings("ignore", ".*HumanRendering")
+        env = script.FlatEnv(replace(config, env_kwargs=json.dumps(kwargs))).env
+    fps = env.metadata.get("render_fps", 30)
+    stride, frames = max(1, round(fps / GIF_FPS)), list[Image.Image]()
+
+    def record(step: int) -> None:
+        if gif and step % stride == 0 and len(frames) < GIF_FRAMES:
+            frame = Image.fromarray(env.render())
+            frame.thumbnail((GIF_WIDTH, GIF_WIDTH))
+            frames.append(frame)
+
+    returns = [play(env, policy, record) for _ in range(episodes)]
+    env.close()
+    print(f"Score: {np.mean(returns):.2f} on {episodes} fresh episode{'s' * (episodes > 1)}")
+    if gif:
+        with script.blame(f"cannot write {gif}"):
+            gif.parent.mkdir(parents=True, exist_ok=True)
+            timing = {"duration": 1000 * stride / fps, "loop": 0}
+            frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], **timing)
+        print(f"Wrote {gif}" + f", cut at {GIF_FRAMES} frames" * (len(frames) == GIF_FRAMES))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a run folder")
+    parser.add_argument("--episodes", type=int, help="how many (default: 3, or 1 for a GIF)")
+    parser.add_argument("--gif", type=Path, help="record into this file, with no window")
+    parser.add_argument("--script", type=Path, help="your own copy of the script that trained it")
+    args = parser.parse_args()
+    if args.episodes is not None and args.episodes < 1:
+        parser.error("--episodes takes 1 or more")
+    if args.script and not (args.script.is_file() and args.script.suffix == ".py"):
+        parser.error(f"--script {args.script} is not a Python file")
+    path = args.script or find_script(args.run)
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if NO_DISPLAY and args.gif:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        choose_offscreen_renderer()
+    sys.path.append(str(ROOT))  # for an id such as ddpg_quadcopter:Quadcopter-v0
+    try:
+        watch(args.run, import_file(path), args.episodes or (1 if args.gif else 3), args.gif)
+    except (gym.error.Error, KeyboardInterrupt) as error:
+        sys.exit(f"Stopped: {str(error) or 'interrupted'}")
+
+
+if __name__ == "__main__":
+    main()
