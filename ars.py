@@ -64,7 +64,7 @@ class Config:
     env: str = "Swimmer-v4"  # Gymnasium id; with no time limit, episodes are cut at 1000 steps
     env_kwargs: str = "{}"  # JSON, passed to gym.make
     seed: int = 0  # decides the whole run
-    steps: int = 400_000  # training steps in the environment
+    steps: int = 500_000  # training steps in the environment
     goal: float = math.inf  # stop once an evaluation reaches this return
     directions: int = 8  # N, directions tried in each iteration
     top: int = 4  # b, directions kept
@@ -85,13 +85,13 @@ class Config:
         require(self.top <= self.directions, f"--top {self.top} is more than --directions")
 
 
-MUJOCO = dict(pool="process", eval_every=50_000, steps=5_000_000)
+MUJOCO = dict(pool="process", eval_every=50_000, eval_episodes=3, steps=5_000_000)
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(step_size=0.1, workers=1, eval_episodes=20, steps=100_000),
     "Swimmer": dict(step_size=0.2, noise=0.5, directions=4, top=2, normalize=False)
     | dict(eval_every=16_000, eval_episodes=1),
     "Hopper": dict(MUJOCO, step_size=0.01, noise=0.025, directions=8, top=4, shift=1.0),
-    "HalfCheetah": dict(MUJOCO, step_size=0.02, noise=0.03, directions=32, top=4),
+    "HalfCheetah": dict(MUJOCO, step_size=0.02, noise=0.03, directions=16, top=4),
     "Walker2d": dict(MUJOCO, step_size=0.03, noise=0.025, directions=40, top=30, shift=1.0),
     "Ant": dict(MUJOCO, step_size=0.015, noise=0.025, directions=60, top=20, shift=1.0),
     "Humanoid": dict(MUJOCO, step_size=0.02, noise=0.0075, directions=230, top=230, shift=5.0),

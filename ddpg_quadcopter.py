@@ -46,6 +46,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, partial
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -123,8 +124,8 @@ def critic_loss(q: Any, targets: Any) -> Any:
 
 
 def actor_loss(actor: Any, critic: Any, obs: Any) -> Any:
-    """Eq. (3), the actor's half, negated. They are called as actor(obs), critic([obs, action])."""
-    return -tensorflow().reduce_mean(critic([obs, actor(obs)]))
+    """Eq. (3), the actor's half, negated. They are called as actor(obs), critic(obs, action)."""
+    return -tensorflow().reduce_mean(critic(obs, actor(obs)))
 
 
 def polyak(slow: Any, fast: Any, tau: float) -> Any:
@@ -235,10 +236,10 @@ class Quadcopter(gym.Env):
         self.path.append(state[:3])
 
         obs, info = self.observe()
-        # Always above 0 in flight, so that crashing never pays.
-        reward = 1 / (1 + info["distance"] + 0.1 * math.hypot(*state[10:]))
+        # Above 0 in flight and 0 on the ground, so that neither crashing nor sitting pays.
+        reward = min(1, state[2] / 0.5) / (1 + info["distance"] + 0.1 * math.hypot(*state[10:]))
         out_of_time = len(self.path) > round(self.runtime / self.dt)
-        return obs, 0.0 if crashed else reward, crashed, out_of_time, info
+        return obs, float(reward), crashed, out_of_time, info
 
     def observe(self) -> tuple[Array, Row]:
         offset, axes = self.target - self.state[:3], rotation(self.state[6:10])
@@ -275,76 +276,96 @@ def tensorflow() -> Any:
     """Imported on first use, so that the simulator and saved policies work without it."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # more only slow such small networks down
     with blame("training needs TensorFlow"):
-        return import_module("tensorflow")
+        tf = import_module("tensorflow")
+    tf.get_logger().setLevel("ERROR")
+    return tf
+
+
+def initial_weights(sizes: list[int], gain: float, rng: np.random.Generator) -> Array:
+    """θ for layers of these sizes, each layer a row per input and a last row of biases."""
+    layers = [rng.normal(0, n**-0.5, (n + 1, m)) for n, m in pairwise(sizes)]
+    for layer in layers:
+        layer[-1] = 0
+    layers[-1] *= gain  # a small gain starts actions near the middle of their range
+    return np.concatenate(layers, axis=None)
+
+
+def forward(theta: Any, sizes: list[int], x: Any, layer_norm: bool) -> Any:
+    """The ReLU network in θ, on a batch. With flat weights, Adam and Eq. (4) are one op each."""
+    tf = tensorflow()
+    parts = tf.split(theta, [rows * m for n, m in pairwise(sizes) for rows in (n, 1)])
+    for i, (w, b) in enumerate(zip(parts[::2], parts[1::2])):
+        if i and layer_norm:
+            x -= tf.reduce_mean(x, 1, keepdims=True)
+            x *= tf.math.rsqrt(tf.reduce_mean(x * x, 1, keepdims=True) + 1e-5)
+        x = (tf.nn.relu(x) if i else x) @ tf.reshape(w, sizes[i : i + 2]) + b
+    return x
+
+
+def layer_sizes(config: Config, env: "FlatEnv") -> tuple[list[int], list[int]]:
+    """The widths of the actor's layers, and of a critic's."""
+    hidden = [config.hidden, config.hidden]
+    return [env.obs_size, *hidden, env.action_size], [env.obs_size + env.action_size, *hidden, 1]
+
+
+def relu_policy(theta: Array, sizes: list[int]) -> Policy:
+    """The actor in numpy, which is several times faster on one observation."""
+    ends = np.cumsum([(n + 1) * m for n, m in pairwise(sizes)])
+    layers = [
+        flat.reshape(-1, m) for flat, m in zip(np.split(theta.astype(float), ends), sizes[1:])
+    ]
+    (w1, b1), (w2, b2), (w3, b3) = [(layer[:-1], layer[-1]) for layer in layers]
+    return lambda obs: np.tanh(np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0) @ w3 + b3)
+
+
+def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+    """The deterministic policy that a state holds."""
+    return relu_policy(state["actor"], layer_sizes(config, env)[0])
 
 
 class Learner:
     """The actor, the critic, their slow copies, and the update that trains them."""
 
-    def __init__(self, config: Config, env: "FlatEnv", state: State | None) -> None:
+    def __init__(self, config: Config, env: "FlatEnv", state: State) -> None:
         self.config, tf = config, tensorflow()
-        tf.keras.utils.set_random_seed(config.seed % 2**32)
-        self.actor, self.critic = self.networks(env.obs_size, env.action_size)
-        self.slow_actor, self.slow_critic = self.networks(env.obs_size, env.action_size)
-        self.fast = self.actor.weights + self.critic.weights
-        self.slow = self.slow_actor.weights + self.slow_critic.weights
-        for name, fast, slow in zip(self.arrays(), self.fast, self.slow):
-            fast.assign(state[name] if state else fast)
-            slow.assign(fast)
+        self.actor_sizes, self.critic_sizes = layer_sizes(config, env)
+        self.actor, self.critic, self.slow_actor, self.slow_critic = (
+            tf.Variable(state[name], dtype=tf.float32) for name in ["actor", "critic"] * 2
+        )
         self.optimizer = tf.keras.optimizers.Adam(config.step_size)
         self.critic_optimizer = tf.keras.optimizers.Adam(config.critic_step_size)
-        self.optimizer.build(self.actor.weights)
-        self.critic_optimizer.build(self.critic.weights)
-        self.compiled_updates = tf.function(self.updates, jit_compile=True)
+        self.optimizer.build([self.actor])
+        self.critic_optimizer.build([self.critic])
+        # Calling TensorFlow costs more than an update does, so one call makes many, in order.
+        loop = partial(
+            tf.map_fn, self.update, fn_output_signature=tf.float32, parallel_iterations=1
+        )
+        self.updates = tf.function(loop, jit_compile=True, autograph=False)
 
-    def networks(self, obs_size: int, action_size: int) -> tuple[Any, Any]:
-        keras, hidden = tensorflow().keras, self.config.hidden
-        dense, small = keras.layers.Dense, keras.initializers.RandomUniform(-3e-3, 3e-3)
-        obs, action = keras.Input([obs_size]), keras.Input([action_size])
-        x = dense(hidden, "relu")(dense(hidden, "relu")(obs))
-        actor = keras.Model(obs, dense(action_size, "tanh", kernel_initializer=small)(x))
-        x = keras.layers.concatenate([obs, action])
-        for _ in range(2):  # layer norm keeps Q from running away on actions it has not seen
-            x = keras.ops.relu(keras.layers.LayerNormalization()(dense(hidden)(x)))
-        return actor, keras.Model([obs, action], dense(1)(x)[:, 0])
+    def act(self, actor: Any, obs: Any) -> Any:
+        return tensorflow().tanh(forward(actor, self.actor_sizes, obs, layer_norm=False))
 
-    def update(self, obs: Any, action: Any, returns: Any, discounts: Any, next_obs: Any) -> Any:
+    def q(self, critic: Any, obs: Any, action: Any) -> Any:
+        x = tensorflow().concat([obs, action], 1)
+        # Layer norm keeps Q from running away on actions that it has not seen.
+        return forward(critic, self.critic_sizes, x, layer_norm=True)[:, 0]
+
+    def update(self, batch: list[Any]) -> Any:
         """One step for each network. Gives the critic's loss, the actor's loss and the mean Q."""
-        tf = tensorflow()
-        next_q = self.slow_critic([next_obs, self.slow_actor(next_obs)])
-        targets = td_target(returns, discounts, next_q)
+        tf, (obs, action, returns, discounts, next_obs) = tensorflow(), batch
+        next_q = self.q(self.slow_critic, next_obs, self.act(self.slow_actor, next_obs))
         with tf.GradientTape() as tape:
-            q = self.critic([obs, action])
-            error = critic_loss(q, targets)
-        self.critic_optimizer.apply(tape.gradient(error, self.critic.weights))
+            q = self.q(self.critic, obs, action)
+            error = critic_loss(q, td_target(returns, discounts, next_q))
+        self.critic_optimizer.apply(tape.gradient(error, [self.critic]))
         with tf.GradientTape() as tape:
-            loss = actor_loss(self.actor, self.critic, obs)
-        self.optimizer.apply(tape.gradient(loss, self.actor.weights))
-        for slow, fast in zip(self.slow, self.fast):
-            slow.assign(polyak(slow, fast, self.config.tau))
+            loss = actor_loss(partial(self.act, self.actor), partial(self.q, self.critic), obs)
+        self.optimizer.apply(tape.gradient(loss, [self.actor]))
+        self.slow_actor.assign(polyak(self.slow_actor, self.actor, self.config.tau))
+        self.slow_critic.assign(polyak(self.slow_critic, self.critic, self.config.tau))
         return tf.stack([error, loss, tf.reduce_mean(q)])
-
-    def updates(self, batches: list[Any]) -> Any:
-        """Many updates in one call, since calling TensorFlow costs more than an update does."""
-        tf = tensorflow()
-        total = tf.zeros(3)
-        for i in tf.range(len(batches[0])):
-            total += self.update(*[column[i] for column in batches])
-        return total / len(batches[0])
-
-    def arrays(self) -> State:
-        return {
-            f"{name}.{i}": weights
-            for name, network in {"actor": self.actor, "critic": self.critic}.items()
-            for i, weights in enumerate(network.get_weights())
-        }
-
-
-def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
-    """The deterministic policy that a state holds, in numpy, which is faster on one observation."""
-    w1, b1, w2, b2, w3, b3 = (state[f"actor.{i}"].astype(float) for i in range(6))
-    return lambda obs: np.tanh(np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0) @ w3 + b3)
 
 
 def noisy(policy: Policy, config: Config, rng: np.random.Generator) -> Policy:
@@ -449,9 +470,11 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
     """Algorithm 1 of the paper. Yields the log's row and the state after each episode."""
     env = FlatEnv(config)
     buffer, stats = ReplayBuffer(config, env), StatCollector()
-    learner = Learner(config, env, state)
-    state = state or learner.arrays()
-    progress, owed = Progress(config, state), 0.0
+    if not state:
+        rng = np.random.default_rng([config.seed, 0, 3])
+        actor, critic = (initial_weights(sizes, 0.01, rng) for sizes in layer_sizes(config, env))
+        state = {"actor": actor, "critic": critic}
+    learner, progress, owed = Learner(config, env, state), Progress(config, state), 0.0
 
     for rng in progress.iterations():
         stats.tick()
@@ -464,10 +487,11 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         owed += config.updates_per_step * steps if buffer.added >= config.warmup else 0
         calls, owed = divmod(owed, 50)  # always 50 updates a call, so that it compiles only once
         batches = (buffer.sample((50, config.minibatch), rng) for _ in range(int(calls)))
-        if results := [learner.compiled_updates(batch) for batch in batches]:
-            for name, value in zip(["critic_loss", "actor_loss", "mean_q"], np.mean(results, 0)):
+        if results := [learner.updates(batch) for batch in batches]:
+            means = np.mean(results, axis=(0, 1))
+            for name, value in zip(["critic_loss", "actor_loss", "mean_q"], means):
                 stats.scalar(name, value)
-            state = learner.arrays()
+        state = {"actor": learner.actor.numpy(), "critic": learner.critic.numpy()}
 
         if progress.due(steps):
             policy = make_policy(config, env, state)

@@ -69,7 +69,7 @@ class Config:
     env: str = "Pendulum-v1"  # Gymnasium id; with no time limit, episodes are cut at 1000 steps
     env_kwargs: str = "{}"  # JSON, passed to gym.make
     seed: int = 0  # decides the whole run
-    steps: int = 150_000  # training steps in the environment
+    steps: int = 100_000  # training steps in the environment
     goal: float = math.inf  # stop once an evaluation reaches this return
     mode: Literal["erl", "ea", "rl"] = "erl"  # both halves, evolution alone, or the learner alone
     population: int = 10  # k, actors that evolve
@@ -104,12 +104,12 @@ class Config:
             require(getattr(self, name) <= 1, f"--{name.replace('_', '-')} cannot be above 1")
 
 
-MUJOCO = dict(steps=1_000_000, eval_every=50_000, eval_episodes=3)
+MUJOCO = dict(steps=1_000_000, eval_every=30_000, eval_episodes=2)
 PRESETS: dict[str, dict[str, Any]] = {
-    "Pendulum": dict(gamma=0.98),
+    "Pendulum": dict(gamma=0.98, updates_per_step=0.15),
     "MountainCarContinuous": dict(steps=300_000, noise=0.5, n_step=10, updates_per_step=0.1),
-    "Swimmer": dict(MUJOCO, gamma=0.999, n_step=20, updates_per_step=0.1, eval_episodes=2),
-    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.5),
+    "Swimmer": dict(MUJOCO, gamma=0.999, n_step=20, updates_per_step=0.1),
+    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25),
 }
 
 
@@ -197,33 +197,40 @@ def neuron_ids(sizes: list[int]) -> Array:
 def forward(thetas: Tensor, sizes: list[int], x: Tensor) -> Tensor:
     """ReLU networks, one for each row of `thetas`, on the same batch: (networks, N, outputs)."""
     parts = thetas.split([rows * m for n, m in pairwise(sizes) for rows in (n, 1)], dim=1)
-    x = x.expand(len(thetas), -1, -1)
+    x = x.expand(thetas.shape[0], -1, -1)
     for i, (w, b) in enumerate(zip(parts[::2], parts[1::2])):
-        x = torch.baddbmm(b[:, None], x.relu() if i else x, w.unflatten(1, sizes[i : i + 2]))
+        x = torch.baddbmm(b.unsqueeze(1), x.relu_() if i else x, w.view(-1, *sizes[i : i + 2]))
     return x
 
 
-def actor_sizes(config: Config, env: "FlatEnv") -> list[int]:
-    return [env.obs_size, config.hidden, config.hidden, env.action_size]
+def layer_sizes(config: Config, env: "FlatEnv") -> tuple[list[int], list[int]]:
+    """The widths of the actor's layers, and of a critic's."""
+    hidden = [config.hidden, config.hidden]
+    return [env.obs_size, *hidden, env.action_size], [env.obs_size + env.action_size, *hidden, 1]
+
+
+def relu_policy(theta: Array, sizes: list[int]) -> Policy:
+    """The actor in numpy, which is several times faster on one observation."""
+    ends = np.cumsum([(n + 1) * m for n, m in pairwise(sizes)])
+    layers = [
+        flat.reshape(-1, m) for flat, m in zip(np.split(theta.astype(float), ends), sizes[1:])
+    ]
+    (w1, b1), (w2, b2), (w3, b3) = [(layer[:-1], layer[-1]) for layer in layers]
+    return lambda obs: np.tanh(np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0) @ w3 + b3)
 
 
 def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
-    """The deterministic policy that a state holds, in numpy, which is faster on one observation."""
-    sizes = actor_sizes(config, env)
-    flats = np.split(
-        state["theta"].astype(float), np.cumsum([(n + 1) * m for n, m in pairwise(sizes)])
-    )
-    layers = [flat.reshape(-1, m) for flat, m in zip(flats, sizes[1:])]
-    (w1, b1), (w2, b2), (w3, b3) = [(layer[:-1], layer[-1]) for layer in layers]
-    return lambda obs: np.tanh(np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0) @ w3 + b3)
+    """The deterministic policy that a state holds: the champion or the learner."""
+    return relu_policy(state["theta"], layer_sizes(config, env)[0])
 
 
 class Learner:
     """TD3 or DDPG. Its networks are flat vectors too, so that its actor can migrate as it is."""
 
-    def __init__(self, config: Config, sizes: list[int], state: State) -> None:
+    def __init__(self, config: Config, env: "FlatEnv", state: State) -> None:
         torch.set_num_threads(1)  # more threads only slow such small networks down
-        self.config, self.sizes, self.td3 = config, sizes, config.learner == "td3"
+        self.config, self.td3 = config, config.learner == "td3"
+        self.actor_sizes, self.critic_sizes = layer_sizes(config, env)
         self.actor = tensor(state["actor"][None]).requires_grad_()
         self.critics = tensor(state["critics"]).requires_grad_()
         self.slow_actor, self.slow_critics = tensor(state["actor"][None]), tensor(state["critics"])
@@ -231,13 +238,13 @@ class Learner:
         self.critic_optimizer = torch.optim.Adam(
             [self.critics], config.critic_step_size, fused=True
         )
-        self.updates = 0
+        self.updates, self.owed = 0, 0.0
 
     def act(self, actor: Tensor, obs: Tensor) -> Tensor:
-        return forward(actor, self.sizes, obs)[0].tanh()
+        return forward(actor, self.actor_sizes, obs)[0].tanh()
 
     def q(self, critics: Tensor, obs: Tensor, action: Tensor) -> Tensor:
-        return forward(critics, critic_sizes(self.sizes), torch.cat([obs, action], 1)).squeeze(2)
+        return forward(critics, self.critic_sizes, torch.cat([obs, action], 1)).squeeze(2)
 
     def update(self, batch: list[Array], rng: np.random.Generator) -> float:
         """One step for the critics, and for TD3 every other time, the actor. Gives their loss."""
@@ -247,29 +254,32 @@ class Learner:
             next_action = smooth(next_action, tensor(rng.standard_normal(action.shape)))
         targets = td_target(returns, discounts, self.q(self.slow_critics, next_obs, next_action))
         loss = (self.q(self.critics, obs, action) - targets).square().mean()
-        descend(self.critic_optimizer, loss)
+        (self.critics.grad,) = torch.autograd.grad(loss, self.critics)
+        self.critic_optimizer.step()
 
         self.updates += 1
         if not self.td3 or self.updates % 2 == 0:
             value = self.q(self.critics[:1].detach(), obs, self.act(self.actor, obs))
-            descend(self.optimizer, -value.mean())
+            (self.actor.grad,) = torch.autograd.grad(-value.mean(), self.actor)
+            self.optimizer.step()
             self.slow_actor.lerp_(self.actor.detach(), self.config.tau)
             self.slow_critics.lerp_(self.critics.detach(), self.config.tau)
         return loss.item()
 
+    def learn(self, buffer: "ReplayBuffer", episodes: list["Step"], rng: Any) -> float | None:
+        """Store the episodes, and make the updates that their steps earn. Gives the mean loss."""
+        for episode in episodes:
+            buffer.add(episode)
+        if buffer.added >= self.config.warmup:
+            self.owed += self.config.updates_per_step * sum(len(e.reward) for e in episodes)
+        updates, self.owed = divmod(self.owed, 1)
+        batches = (buffer.sample(self.config.minibatch, rng) for _ in range(int(updates)))
+        losses = [self.update(batch, rng) for batch in batches]
+        return float(np.mean(losses)) if losses else None
+
     def arrays(self) -> State:
         actor, critics = self.actor[0].detach(), self.critics.detach()
         return {"actor": actor.numpy().copy(), "critics": critics.numpy().copy()}
-
-
-def critic_sizes(sizes: list[int]) -> list[int]:
-    return [sizes[0] + sizes[-1], *sizes[1:-1], 1]
-
-
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
 
 
 def tensor(array: Array) -> Tensor:
@@ -340,31 +350,32 @@ class ReplayBuffer:
         return [column[slots] for column in self.columns]
 
 
-def first_state(config: Config, sizes: list[int]) -> State:
+def first_state(config: Config, env: "FlatEnv") -> State:
     rng, critics = np.random.default_rng([config.seed, 0, 3]), 2 if config.learner == "td3" else 1
+    sizes, critic_sizes = layer_sizes(config, env)
+    # Unlike the learner, the population starts with large outputs, so that its actors differ.
+    population = [initial_weights(sizes, 1.0, rng) for _ in range(config.population)]
     return {
-        # Unlike the learner, the population starts with large outputs, so that its actors differ.
-        "population": np.array(
-            [initial_weights(sizes, 1.0, rng) for _ in range(config.population)]
-        ),
+        "population": np.array(population),
         "actor": initial_weights(sizes, 0.01, rng),
-        "critics": np.array(
-            [initial_weights(critic_sizes(sizes), 1.0, rng) for _ in range(critics)]
-        ),
+        "critics": np.array([initial_weights(critic_sizes, 1.0, rng) for _ in range(critics)]),
         "migrated": False,
     }
+
+
+def fate(index: int, elites: Array, parents: Array) -> str:
+    """What evolution made of an actor."""
+    return "elite" if index in elites else "selected" if index in parents else "discarded"
 
 
 def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
     """Algorithm 1 of the paper. Yields the log's row and the state after each generation."""
     env = FlatEnv(config)
-    buffer, sizes = ReplayBuffer(config, env), actor_sizes(config, env)
-    state = state or first_state(config, sizes)
-    progress, learner = Progress(config, state), Learner(config, sizes, state)
-    population, migrated, owed = state["population"], state["migrated"], 0.0
-
-    def policy(theta: Array) -> Policy:
-        return make_policy(config, env, {"theta": theta})
+    buffer, sizes = ReplayBuffer(config, env), layer_sizes(config, env)[0]
+    state = state or first_state(config, env)
+    learner, progress = Learner(config, env, state), Progress(config, state)
+    population, actor, migrated = state["population"], state["actor"], state["migrated"]
+    policy, neurons = partial(relu_policy, sizes=sizes), neuron_ids(sizes)
 
     for rng in progress.iterations():
         log: Row = dict.fromkeys(["champion_return", "learner_return", "migrant", "critic_loss"])
@@ -373,36 +384,24 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
             seed = rng.integers(2**31)  # one start for all, so that fitness compares actors
             episodes = [stack(rollout(env, policy(theta), seed)) for theta in population]
             fitness = np.array([episode.total[-1] for episode in episodes])
-            population, elites, parents = evolve(
-                population, fitness, neuron_ids(sizes), config, rng
-            )
+            population, elites, parents = evolve(population, fitness, neurons, config, rng)
+            log["migrant"] = fate(config.population - 1, elites, parents) if migrated else None
             finalists["champion_return"] = population[0]
-            if migrated:
-                last = config.population - 1
-                fate = "selected" if last in parents else "discarded"
-                log["migrant"] = "elite" if last in elites else fate
-        if config.mode != "ea":
-            explorer = noisy(policy(learner.arrays()["actor"]), config, rng)
-            episodes.append(stack(rollout(env, explorer, rng.integers(2**31))))
-        steps = sum(len(episode.reward) for episode in episodes)
 
         if config.mode != "ea":
-            for episode in episodes:
-                buffer.add(episode)
-            owed += config.updates_per_step * steps if buffer.added >= config.warmup else 0
-            updates, owed = divmod(owed, 1)
-            batches = (buffer.sample(config.minibatch, rng) for _ in range(int(updates)))
-            if losses := [learner.update(batch, rng) for batch in batches]:
-                log["critic_loss"] = np.mean(losses)
-            finalists["learner_return"] = learner.arrays()["actor"]
+            explorer = noisy(policy(actor), config, rng)
+            episodes.append(stack(rollout(env, explorer, rng.integers(2**31))))
+            log["critic_loss"] = learner.learn(buffer, episodes, rng)
+            finalists["learner_return"] = actor = learner.arrays()["actor"]
 
         # Migration comes after breeding, so the migrant plays before anything can mutate it.
         generation = progress.state["iteration"] + 1
-        if migrated := config.mode == "erl" and generation % config.sync_every == 0:
-            population = migrate(population, finalists["learner_return"])
+        migrated = config.mode == "erl" and generation % config.sync_every == 0
+        if migrated:
+            population = migrate(population, actor)
 
         state = learner.arrays() | {"population": population, "migrated": migrated}
-        if progress.due(steps):
+        if progress.due(steps := sum(len(episode.reward) for episode in episodes)):
             for name, theta in finalists.items():
                 log[name] = evaluate(progress.env, policy(theta), progress.seeds)
             winner = max(finalists, key=lambda name: log[name])

@@ -91,10 +91,11 @@ class Config:
 
 MUJOCO = dict(pool="process", eval_every=50_000)
 PRESETS: dict[str, dict[str, Any]] = {
-    "CartPole": dict(workers=1, eval_episodes=20, steps=200_000),
+    "CartPole": dict(workers=1, eval_episodes=20, steps=300_000),
     "InvertedPendulum": dict(pool="process", eval_episodes=10),
-    "Swimmer": dict(MUJOCO, pairs=8, eval_episodes=2, steps=1_400_000),
-    "HalfCheetah": dict(MUJOCO, eval_episodes=3, steps=2_900_000),
+    "Swimmer": dict(MUJOCO, pairs=8, step_size=0.05, noise=0.2, hidden=64, normalize=False)
+    | dict(eval_every=32_000, eval_episodes=1, steps=1_400_000),
+    "HalfCheetah": dict(MUJOCO, noise=0.05, step_size=0.02, eval_episodes=3, steps=2_900_000),
 }
 
 

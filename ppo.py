@@ -96,12 +96,12 @@ class Config:
         require(max(self.gamma, self.lam) <= 1, "--gamma and --lam cannot be above 1")
 
 
-MUJOCO = dict(steps=1_000_000, batch_steps=2048, minibatch=256, eval_every=50_000, eval_episodes=5)
+MUJOCO = dict(steps=1_000_000, batch_steps=2048, minibatch=256, eval_every=30_000, eval_episodes=3)
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(steps=50_000, batch_steps=512, eval_every=2048, eval_episodes=20),
     "Pendulum": dict(steps=100_000, gamma=0.95, eval_episodes=20),
     "Hopper": dict(MUJOCO, step_size=5e-4),
-    "HalfCheetah": dict(MUJOCO, step_size=5e-4, gamma=0.98, lam=0.92, noise=0.4),
+    "HalfCheetah": dict(MUJOCO, step_size=5e-4, gamma=0.98, lam=0.92, noise=0.4, eval_episodes=2),
     "Swimmer": dict(MUJOCO, step_size=6e-4, gamma=0.9999, lam=0.98, eval_episodes=2),
 }
 

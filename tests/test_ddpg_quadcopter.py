@@ -196,8 +196,8 @@ def test_the_actor_finds_a_known_critics_peak():
     tf = ddpg.tensorflow()
     gain, obs = tf.Variable(0.0), tf.constant([[1.0], [-1.0]])
 
-    def critic(inputs):
-        return -((inputs[1] - 0.7 * inputs[0])[:, 0] ** 2)
+    def critic(obs, action):
+        return -((action - 0.7 * obs)[:, 0] ** 2)
 
     close(ddpg.actor_loss(lambda obs: gain * obs, critic, obs), 0.49)
     for _ in range(30):
@@ -228,11 +228,15 @@ def test_the_critic_bootstraps_through_time_outs(terminates, length, value):
 
 def test_numpy_acts_as_the_restored_network_does():
     state = final_state(ddpg, "Pendulum-v1", steps=1, seed=1, eval_episodes=1)
-    state["actor.4"] = 100 * state["actor.4"]
+    state["actor"] = 3 * state["actor"]
     config, obs = ddpg.preset("Pendulum-v1"), np.array([0.3, -1.0, 2.0])
     learner = ddpg.Learner(config, env := ddpg.FlatEnv(config), state)
     for actor in (learner.actor, learner.slow_actor):
-        close(actor(obs[None])[0], ddpg.make_policy(config, env, state)(obs), 1e-5)
+        close(
+            learner.act(actor, np.float32([obs]))[0],
+            ddpg.make_policy(config, env, state)(obs),
+            1e-5,
+        )
 
 
 def test_stat_collector_feeds_the_log_and_the_graphs():

@@ -144,7 +144,7 @@ def test_ornstein_uhlenbeck_noise():
 
 def test_numpy_acts_as_torch_does():
     config, obs = erl.Config(), np.array([0.3, -1.0, 2.0])
-    sizes = erl.actor_sizes(config, env := erl.FlatEnv(config))
+    sizes = erl.layer_sizes(config, env := erl.FlatEnv(config))[0]
     theta = np.random.default_rng(0).normal(0, 0.1, len(erl.neuron_ids(sizes)))
     expected = erl.forward(erl.tensor(theta[None]), sizes, erl.tensor(obs[None]))[0, 0].tanh()
     close(erl.make_policy(config, env, {"theta": theta})(obs), expected, 1e-5)

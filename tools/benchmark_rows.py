@@ -30,9 +30,29 @@ HOVER, TAKEOFF = "Quadcopter-v0", "QuadcopterTakeoff-v0"
 
 ROWS = {
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
-    "ars-cartpole": Row("ars", CARTPOLE, 10, 100 * K, 475, 500),
-    "ars-swimmer": Row(
-        "ars", SWIMMER, 20, 500 * K, 325, 340, published="325 in 100 episodes (paper)"
-    ),
+    "hill-acrobot": Row("hill_climbing", ACROBOT, 5, 300 * K, -100, -85),
+    "ars-cartpole": Row("ars", CARTPOLE, 5, 100 * K, 475, 500),
+    "ars-swimmer": Row("ars", SWIMMER, 20, 500 * K, 325, 340),
+    "ars-cheetah": Row("ars", CHEETAH, 5, 5 * M, 3430, 3650),
+    "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475, 500),
+    "es-inverted": Row("openai_es", INVERTED, 10, 450 * K, 950, 1000),
+    "es-cheetah": Row("openai_es", CHEETAH, 3, 2900 * K, 2386, 2600),
+    "reinforce-cartpole": Row("reinforce", CARTPOLE, 10, 300 * K, 475, 500),
+    "reinforce-acrobot": Row("reinforce", ACROBOT, 3, 300 * K, -100, -85),
+    "reinforce-inverted": Row("reinforce", INVERTED, 3, 500 * K, 950, 1000),
     "ppo-cartpole": Row("ppo", CARTPOLE, 10, 50 * K, 475, 500),
+    "ppo-cartpole-kl": Row("ppo", CARTPOLE, 10, 50 * K, 475, 500, "--objective kl"),
+    "ppo-pendulum": Row("ppo", PENDULUM, 3, 100 * K, -200),
+    "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 3000),
+    "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 3000, 6000),
+    "ddpg-pendulum": Row("ddpg_quadcopter", PENDULUM, 3, 20 * K, -200),
+    "erl-pendulum": Row("erl", PENDULUM, 5, 100 * K, -200),
+    "erl-car": Row("erl", CAR, 3, 300 * K, 90, 93),
+    "erl-swimmer": Row("erl", SWIMMER, 3, 300 * K, 300),
+    "erl-swimmer-ea": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode ea"),
+    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode rl"),
+    "erl-swimmer-rl-0.99": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode rl --gamma 0.99"),
+    "erl-cheetah": Row("erl", CHEETAH, 3, 300 * K, 4000),
+    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode ea"),
+    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode rl"),
 }

@@ -21,7 +21,7 @@ STEP_MASTERS = {
     "reinforce.py": "Step rollout stack evaluate log_prob entropy sample explained_variance "
     "tensor mlp numpy_mlp Agent reward_to_go baseline_features",
     "ppo.py": "gae kl_divergence",
-    "ddpg_quadcopter.py": "n_step_returns ou_step noisy ReplayBuffer",
+    "ddpg_quadcopter.py": "n_step_returns ou_step noisy ReplayBuffer layer_sizes relu_policy",
 }
 
 

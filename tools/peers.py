@@ -1,0 +1,35 @@
+"""Time Stable-Baselines3 at the sizes that speed.py gives ours. Runs in the peers' own venv."""
+
+import sys
+import time
+from typing import Any
+
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch
+
+
+def rate(algorithm: str, amount: int) -> float:
+    """Steps per second, or for TD3, updates per second. The peer never evaluates or saves."""
+    torch.set_num_threads(1)  # as ours do; its default is slower at these sizes
+    small: Any = {"policy_kwargs": {"net_arch": [64, 64]}, "seed": 100, "device": "cpu"}
+    replay = small | {"batch_size": 128, "learning_starts": 1000}
+    model: Any
+    if algorithm == "ars":
+        model = sb3_contrib.ARS("LinearPolicy", "Swimmer-v4", n_delta=4, n_top=2, seed=100)
+    elif algorithm == "ppo":
+        model = sb3.PPO("MlpPolicy", "Hopper-v4", n_steps=2048, batch_size=64, n_epochs=10, **small)
+    else:
+        model = (sb3.DDPG if algorithm == "ddpg" else sb3.TD3)("MlpPolicy", "Pendulum-v1", **replay)
+    if algorithm == "td3":
+        model.learn(1100)
+        start = time.perf_counter()
+        model.train(amount, 128)
+        return amount / (time.perf_counter() - start)
+    start = time.perf_counter()
+    model.learn(amount)
+    return model.num_timesteps / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    print(rate(sys.argv[1], int(sys.argv[2])))
