@@ -39,7 +39,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial, reduce
 from importlib import import_module
 from pathlib import Path
@@ -85,12 +84,12 @@ class Config:
         require(self.top <= self.directions, f"--top {self.top} is more than --directions")
 
 
-MUJOCO = dict(pool="process", eval_every=50_000, eval_episodes=3, steps=5_000_000)
+MUJOCO = dict(pool="process", eval_every=50_000, steps=5_000_000)
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(step_size=0.1, workers=1, eval_episodes=20, steps=100_000),
     "Swimmer": dict(step_size=0.2, noise=0.5, directions=4, top=2, normalize=False)
     | dict(eval_every=16_000, eval_episodes=1),
-    "Hopper": dict(MUJOCO, step_size=0.01, noise=0.025, directions=8, top=4, shift=1.0),
+    "Hopper": dict(MUJOCO, step_size=0.015, noise=0.03, directions=16, top=8, shift=0.9),
     "HalfCheetah": dict(MUJOCO, step_size=0.02, noise=0.03, directions=16, top=4),
     "Walker2d": dict(MUJOCO, step_size=0.03, noise=0.025, directions=40, top=30, shift=1.0),
     "Ant": dict(MUJOCO, step_size=0.015, noise=0.025, directions=60, top=20, shift=1.0),
@@ -184,8 +183,9 @@ def make_pool(config: Config) -> Iterator[Callable[[State, list[Any]], Iterable[
         yield lambda state, tasks: ray.get([*map(partial(job, config, ray.put(state)), tasks)])
     else:
         processes = partial(ProcessPoolExecutor, initializer=follow_parent)
-        with (processes if config.pool == "process" else ThreadPoolExecutor)(config.workers) as p:
-            yield lambda state, tasks: p.map(partial(work, config, state), tasks)
+        executor = processes if config.pool == "process" else ThreadPoolExecutor
+        with executor(config.workers) as pool:
+            yield lambda state, tasks: pool.map(partial(work, config, state), tasks)
 
 
 def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
@@ -220,6 +220,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
             yield progress.record(state, returns, lengths.sum(), spread=shifted.std())
 
 
+# Bookkeeping that every script shares. The algorithm is all above this line.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([rollout(env, policy, seed)[1].sum() for seed in seeds]))
@@ -308,9 +309,8 @@ class FlatEnv:
         require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
         if not self.discrete:
             require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
-            self.low, self.high = ends = np.array(
-                [self.space.low.flat, self.space.high.flat], float
-            )
+            ends = np.array([self.space.low.flat, self.space.high.flat], float)
+            self.low, self.high = ends
             self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
             low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
             self.centre, self.radius = (high + low) / 2, (high - low) / 2
@@ -339,6 +339,7 @@ class FlatEnv:
 def check_settings(config: Config) -> None:
     if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
         config.env_kwargs = json.dumps(config.env_kwargs)
+    require(config.goal > -math.inf, f"--goal takes a number, not {config.goal}")
     for name, kind in get_type_hints(Config).items():
         value, flag = getattr(config, name), "--" + name.replace("_", "-")
         if get_origin(kind) is Literal:
@@ -418,9 +419,9 @@ def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
 def run(config: Config) -> Path:
     """Train as the command line does, and return the run folder."""
     rows, state = resume(config.resume, config) if config.resume else ([], {})
-    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
-    folder = Path(config.out or config.resume or f"runs/{fresh}")
-    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{time.strftime('%m%d-%H%M%S')}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}-{os.urandom(2).hex()}")
+    if any((folder / name).exists() for name in ["config.json", "progress.csv", "checkpoint.npz"]):
         require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
     spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
     bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
@@ -445,8 +446,9 @@ def run(config: Config) -> Path:
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
-    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
-    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    steps, seconds = state["steps"], float(rows[-1]["seconds"])
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {steps:,} steps in {seconds:.0f} s")
+    print(f'Watch it: python tools/watch.py "{folder}" (once installed: onefile-watch)')
     return folder
 
 

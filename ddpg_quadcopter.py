@@ -14,8 +14,8 @@ plays one noisy episode, then makes an update for each of its steps. Q' and μ' 
     (1)  R = r_t + γ r_t+1 + ... + γ^(n-1) r_t+n-1        cut short where the episode ends
     (2)  y = R + γ^n Q'(s_t+n, μ'(s_t+n))                 only R if the episode terminated
     (3)  the critic minimises mean (Q(s, a) - y)², and the actor maximises mean Q(s, μ(s))
-    (4)  θ' ← (1 - τ) θ' + τ θ
-    (5)  x ← x - 0.15 x + σ N(0, I)                       Ornstein-Uhlenbeck noise
+    (4)  x ← x - 0.15 x + σ N(0, I)                       Ornstein-Uhlenbeck noise
+    (5)  θ' ← (1 - τ) θ' + τ θ
 
 The craft has velocity v, attitude q (as a matrix, R), body rates ω, and rotor thrusts f.
 
@@ -43,7 +43,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cache, partial
 from importlib import import_module
 from itertools import pairwise
@@ -75,7 +74,7 @@ class Config:
     critic_step_size: float = 0.001  # and for the critic
     gamma: float = 0.98  # γ, the discount
     n_step: int = 5  # n, real rewards in a target; 1 is the paper's algorithm
-    tau: float = 0.005  # τ, how fast the slow copies follow
+    tau: float = 0.01  # τ, how fast the slow copies follow
     exploration: Literal["ou", "gaussian"] = "ou"  # noise that drifts, or fresh at each step
     noise: float = 0.1  # σ, as a share of half the action's range
     updates_per_step: float = 1.0  # gradient steps for each step in the environment
@@ -97,7 +96,7 @@ class Config:
 
 PRESETS: dict[str, dict[str, Any]] = {
     "Quadcopter": dict(eval_every=4000),
-    "QuadcopterTakeoff": dict(eval_every=4000, steps=200_000),
+    "QuadcopterTakeoff": dict(n_step=10, tau=0.02, eval_every=4000, steps=200_000),
     "Pendulum": dict(steps=20_000, n_step=3, exploration="gaussian"),
 }
 
@@ -128,14 +127,14 @@ def actor_loss(actor: Any, critic: Any, obs: Any) -> Any:
     return -tensorflow().reduce_mean(critic(obs, actor(obs)))
 
 
-def polyak(slow: Any, fast: Any, tau: float) -> Any:
-    """Eq. (4), the slow copy's new weights."""
-    return (1 - tau) * slow + tau * fast
-
-
 def ou_step(x: Array, sigma: float, rng: np.random.Generator) -> Array:
-    """Eq. (5), the next noise. Its spread settles at about 1.9 σ."""
+    """Eq. (4), the next noise. Its spread settles at about 1.9 σ."""
     return x - 0.15 * x + sigma * rng.standard_normal(x.shape)
+
+
+def polyak(slow: Any, fast: Any, tau: float) -> Any:
+    """Eq. (5), the slow copy's new weights."""
+    return (1 - tau) * slow + tau * fast
 
 
 def skew(v: Array) -> Array:
@@ -293,7 +292,7 @@ def initial_weights(sizes: list[int], gain: float, rng: np.random.Generator) -> 
 
 
 def forward(theta: Any, sizes: list[int], x: Any, layer_norm: bool) -> Any:
-    """The ReLU network in θ, on a batch. With flat weights, Adam and Eq. (4) are one op each."""
+    """The ReLU network in θ, on a batch. With flat weights, Adam and Eq. (5) are one op each."""
     tf = tensorflow()
     parts = tf.split(theta, [rows * m for n, m in pairwise(sizes) for rows in (n, 1)])
     for i, (w, b) in enumerate(zip(parts[::2], parts[1::2])):
@@ -502,6 +501,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         yield progress.record(state, [log["episode_reward_train"]], steps, **log)
 
 
+# Bookkeeping that every script shares. The algorithm is all above this line.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
@@ -590,9 +590,8 @@ class FlatEnv:
         require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
         if not self.discrete:
             require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
-            self.low, self.high = ends = np.array(
-                [self.space.low.flat, self.space.high.flat], float
-            )
+            ends = np.array([self.space.low.flat, self.space.high.flat], float)
+            self.low, self.high = ends
             self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
             low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
             self.centre, self.radius = (high + low) / 2, (high - low) / 2
@@ -621,6 +620,7 @@ class FlatEnv:
 def check_settings(config: Config) -> None:
     if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
         config.env_kwargs = json.dumps(config.env_kwargs)
+    require(config.goal > -math.inf, f"--goal takes a number, not {config.goal}")
     for name, kind in get_type_hints(Config).items():
         value, flag = getattr(config, name), "--" + name.replace("_", "-")
         if get_origin(kind) is Literal:
@@ -700,9 +700,9 @@ def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
 def run(config: Config) -> Path:
     """Train as the command line does, and return the run folder."""
     rows, state = resume(config.resume, config) if config.resume else ([], {})
-    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
-    folder = Path(config.out or config.resume or f"runs/{fresh}")
-    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{time.strftime('%m%d-%H%M%S')}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}-{os.urandom(2).hex()}")
+    if any((folder / name).exists() for name in ["config.json", "progress.csv", "checkpoint.npz"]):
         require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
     spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
     bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
@@ -727,8 +727,9 @@ def run(config: Config) -> Path:
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
-    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
-    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    steps, seconds = state["steps"], float(rows[-1]["seconds"])
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {steps:,} steps in {seconds:.0f} s")
+    print(f'Watch it: python tools/watch.py "{folder}" (once installed: onefile-watch)')
     return folder
 
 

@@ -12,12 +12,14 @@ arXiv:1805.07917. The TD3 learner is from Fujimoto, van Hoof and Meger (2018), a
 Each generation plays every actor into one replay buffer, breeds the next population, and trains
 the learner from the buffer. Now and then the learner's actor migrates into the population.
 
-    (1)  a parent is the fittest of 3 actors drawn at random
-    (2)  a child takes each neuron from one of its two parents
-    (3)  a mutation adds N(0, 0.1|w|) or N(0, 10|w|) to a weight w, or resets it to N(0, 1)
-    (4)  the next population is the elites, untouched, then children, and any migrant last
-    (5)  y = R + γ^n min_i Q'_i(s', a')               R is n rewards; only R if terminated
-    (6)  a' = μ'(s') + clip(N(0, 0.2), ±0.5)          DDPG has one critic and no such noise
+    (1)  R = r_t + γ r_t+1 + ... + γ^(n-1) r_t+n-1     cut short where the episode ends
+    (2)  y = R + γ^n min_i Q'_i(s', a')                only R if the episode terminated
+    (3)  a' = μ'(s') + clip(N(0, 0.2), ±0.5)           DDPG has one critic and no such noise
+    (4)  x ← x - 0.15 x + σ N(0, I)                    Ornstein-Uhlenbeck noise, to explore
+    (5)  a parent is the fittest of 3 actors drawn at random
+    (6)  a child takes each neuron from one of its two parents
+    (7)  a mutation adds N(0, 0.1|w|) or N(0, 10|w|) to a weight w, or resets it to N(0, 1)
+    (8)  the next population is the elites, untouched, then children, and any migrant last
 
 The critics minimise (Q - y)², and the actor μ maximises Q_1(s, μ(s)). Q' and μ' are slow copies.
 
@@ -41,7 +43,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
@@ -113,56 +114,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def tournament(fitness: Array, count: int, rng: np.random.Generator) -> Array:
-    """Eq. (1), the indices of `count` winners. Entrants are drawn with replacement."""
-    entrants = rng.integers(len(fitness), size=(count, 3))
-    return entrants[np.arange(count), fitness[entrants].argmax(axis=1)]
-
-
-def crossover(a: Array, b: Array, neurons: Array, rng: np.random.Generator) -> Array:
-    """Eq. (2), a new child. `neurons` numbers the neuron that each weight or bias feeds."""
-    from_a = rng.random(neurons.max() + 1) < 0.5
-    return np.where(from_a[neurons], a, b)
-
-
-def mutate(theta: Array, share: float, rng: np.random.Generator) -> Array:
-    """Eq. (3), a new actor. Of up to `share` of the weights, 90%, 5% and 5% change each way."""
-    chosen = rng.choice(theta.size, rng.integers(int(share * theta.size) + 1), replace=False)
-    kind = rng.choice(3, len(chosen), p=[0.9, 0.05, 0.05])
-    w, noise, child = theta[chosen], rng.standard_normal(len(chosen)), theta.copy()
-    child[chosen] = np.choose(kind, [w + 0.1 * abs(w) * noise, w + 10 * abs(w) * noise, noise])
-    return child.clip(-1e6, 1e6)  # mutations multiply, and could overflow in a long run
-
-
-def evolve(
-    population: Array, fitness: Array, neurons: Array, config: Config, rng: np.random.Generator
-) -> tuple[Array, Array, Array]:
-    """Eq. (4), elites and children. Also gives the old indices of the elites and the parents."""
-    elites = np.argsort(-fitness, kind="stable")[: config.elites]
-    parents = tournament(fitness, 2 * (len(population) - config.elites), rng)
-    children = [crossover(a, b, neurons, rng) for a, b in population[parents.reshape(-1, 2)]]
-    children = [
-        mutate(child, config.mutation_share, rng) if rng.random() < config.mutation_prob else child
-        for child in children
-    ]
-    return np.array([*population[elites], *children]), elites, parents
-
-
-def migrate(population: Array, migrant: Array) -> Array:
-    """Eq. (4). A new population, with the migrant in place of the last child."""
-    return np.array([*population[:-1], migrant])
-
-
-def td_target(returns: Tensor, discounts: Tensor, next_qs: Tensor) -> Tensor:
-    """Eq. (5). `next_qs` is (critics, N), and a discount is 0 where the episode terminated."""
-    return returns + discounts * next_qs.amin(0)
-
-
-def smooth(actions: Tensor, normal: Tensor) -> Tensor:
-    """Eq. (6), given standard normal draws. The result stays within ±1."""
-    return (actions + (0.2 * normal).clamp(-0.5, 0.5)).clamp(-1, 1)
-
-
 def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tuple[Array, ...]:
     """Eq. (1), for each step of one episode, which either terminated or ran out of time.
 
@@ -174,9 +125,59 @@ def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tu
     return returns, np.where(terminated & (last == t[-1]), 0, gamma ** (last - t + 1)), last
 
 
+def td_target(returns: Tensor, discounts: Tensor, next_qs: Tensor) -> Tensor:
+    """Eq. (2). `next_qs` is (critics, N), and a discount is 0 where the episode terminated."""
+    return returns + discounts * next_qs.amin(0)
+
+
+def smooth(actions: Tensor, normal: Tensor) -> Tensor:
+    """Eq. (3), given standard normal draws. The result stays within ±1."""
+    return (actions + (0.2 * normal).clamp(-0.5, 0.5)).clamp(-1, 1)
+
+
 def ou_step(x: Array, sigma: float, rng: np.random.Generator) -> Array:
-    """Eq. (5), the next noise. Its spread settles at about 1.9 σ."""
+    """Eq. (4), the next noise. Its spread settles at about 1.9 σ."""
     return x - 0.15 * x + sigma * rng.standard_normal(x.shape)
+
+
+def tournament(fitness: Array, count: int, rng: np.random.Generator) -> Array:
+    """Eq. (5), the indices of `count` winners. Entrants are drawn with replacement."""
+    entrants = rng.integers(len(fitness), size=(count, 3))
+    return entrants[np.arange(count), fitness[entrants].argmax(axis=1)]
+
+
+def crossover(a: Array, b: Array, neurons: Array, rng: np.random.Generator) -> Array:
+    """Eq. (6), a new child. `neurons` numbers the neuron that each weight or bias feeds."""
+    from_a = rng.random(neurons.max() + 1) < 0.5
+    return np.where(from_a[neurons], a, b)
+
+
+def mutate(theta: Array, share: float, rng: np.random.Generator) -> Array:
+    """Eq. (7), a new actor. Of up to `share` of the weights, 90%, 5% and 5% change each way."""
+    chosen = rng.choice(theta.size, rng.integers(int(share * theta.size) + 1), replace=False)
+    kind = rng.choice(3, len(chosen), p=[0.9, 0.05, 0.05])
+    w, noise, child = theta[chosen], rng.standard_normal(len(chosen)), theta.copy()
+    child[chosen] = np.choose(kind, [w + 0.1 * abs(w) * noise, w + 10 * abs(w) * noise, noise])
+    return child.clip(-1e6, 1e6)  # mutations multiply, and could overflow in a long run
+
+
+def evolve(
+    population: Array, fitness: Array, neurons: Array, config: Config, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """Eq. (8), elites and children. Also gives the old indices of the elites and the parents."""
+    elites = np.argsort(-fitness, kind="stable")[: config.elites]
+    parents = tournament(fitness, 2 * (len(population) - config.elites), rng)
+    children = [crossover(a, b, neurons, rng) for a, b in population[parents.reshape(-1, 2)]]
+    children = [
+        mutate(child, config.mutation_share, rng) if rng.random() < config.mutation_prob else child
+        for child in children
+    ]
+    return np.array([*population[elites], *children]), elites, parents
+
+
+def migrate(population: Array, migrant: Array) -> Array:
+    """Eq. (8). A new population, with the migrant in place of the last child."""
+    return np.array([*population[:-1], migrant])
 
 
 def initial_weights(sizes: list[int], gain: float, rng: np.random.Generator) -> Array:
@@ -409,6 +410,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         yield progress.record(state, [episode.total[-1] for episode in episodes], steps, **log)
 
 
+# Bookkeeping that every script shares. The algorithm is all above this line.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
@@ -497,9 +499,8 @@ class FlatEnv:
         require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
         if not self.discrete:
             require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
-            self.low, self.high = ends = np.array(
-                [self.space.low.flat, self.space.high.flat], float
-            )
+            ends = np.array([self.space.low.flat, self.space.high.flat], float)
+            self.low, self.high = ends
             self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
             low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
             self.centre, self.radius = (high + low) / 2, (high - low) / 2
@@ -528,6 +529,7 @@ class FlatEnv:
 def check_settings(config: Config) -> None:
     if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
         config.env_kwargs = json.dumps(config.env_kwargs)
+    require(config.goal > -math.inf, f"--goal takes a number, not {config.goal}")
     for name, kind in get_type_hints(Config).items():
         value, flag = getattr(config, name), "--" + name.replace("_", "-")
         if get_origin(kind) is Literal:
@@ -607,9 +609,9 @@ def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
 def run(config: Config) -> Path:
     """Train as the command line does, and return the run folder."""
     rows, state = resume(config.resume, config) if config.resume else ([], {})
-    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
-    folder = Path(config.out or config.resume or f"runs/{fresh}")
-    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{time.strftime('%m%d-%H%M%S')}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}-{os.urandom(2).hex()}")
+    if any((folder / name).exists() for name in ["config.json", "progress.csv", "checkpoint.npz"]):
         require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
     spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
     bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
@@ -634,8 +636,9 @@ def run(config: Config) -> Path:
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
-    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
-    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    steps, seconds = state["steps"], float(rows[-1]["seconds"])
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {steps:,} steps in {seconds:.0f} s")
+    print(f'Watch it: python tools/watch.py "{folder}" (once installed: onefile-watch)')
     return folder
 
 

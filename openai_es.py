@@ -39,7 +39,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial, reduce
 from importlib import import_module
 from itertools import pairwise
@@ -225,8 +224,9 @@ def make_pool(config: Config) -> Iterator[Callable[[State, list[Any]], Iterable[
         yield lambda state, tasks: ray.get([*map(partial(job, config, ray.put(state)), tasks)])
     else:
         processes = partial(ProcessPoolExecutor, initializer=follow_parent)
-        with (processes if config.pool == "process" else ThreadPoolExecutor)(config.workers) as p:
-            yield lambda state, tasks: p.map(partial(work, config, state), tasks)
+        executor = processes if config.pool == "process" else ThreadPoolExecutor
+        with executor(config.workers) as pool:
+            yield lambda state, tasks: pool.map(partial(work, config, state), tasks)
 
 
 def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
@@ -270,6 +270,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
             yield progress.record(state, returns, lengths.sum(), **log)
 
 
+# Bookkeeping that every script shares. The algorithm is all above this line.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([rollout(env, policy, seed)[1].sum() for seed in seeds]))
@@ -358,9 +359,8 @@ class FlatEnv:
         require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
         if not self.discrete:
             require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
-            self.low, self.high = ends = np.array(
-                [self.space.low.flat, self.space.high.flat], float
-            )
+            ends = np.array([self.space.low.flat, self.space.high.flat], float)
+            self.low, self.high = ends
             self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
             low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
             self.centre, self.radius = (high + low) / 2, (high - low) / 2
@@ -389,6 +389,7 @@ class FlatEnv:
 def check_settings(config: Config) -> None:
     if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
         config.env_kwargs = json.dumps(config.env_kwargs)
+    require(config.goal > -math.inf, f"--goal takes a number, not {config.goal}")
     for name, kind in get_type_hints(Config).items():
         value, flag = getattr(config, name), "--" + name.replace("_", "-")
         if get_origin(kind) is Literal:
@@ -468,9 +469,9 @@ def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
 def run(config: Config) -> Path:
     """Train as the command line does, and return the run folder."""
     rows, state = resume(config.resume, config) if config.resume else ([], {})
-    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{datetime.now():%m%d-%H%M%S-%f}")
-    folder = Path(config.out or config.resume or f"runs/{fresh}")
-    if any(os.path.exists(folder / name) for name in ["config.json", "checkpoint.npz"]):
+    fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{time.strftime('%m%d-%H%M%S')}")
+    folder = Path(config.out or config.resume or f"runs/{fresh}-{os.urandom(2).hex()}")
+    if any((folder / name).exists() for name in ["config.json", "progress.csv", "checkpoint.npz"]):
         require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
     spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
     bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
@@ -495,8 +496,9 @@ def run(config: Config) -> Path:
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
-    print(f"Score: {score:.2f} on 20 fresh episodes, after {state['steps']:,} steps", end=" ")
-    print(f'in {float(rows[-1]["seconds"]):.0f} s\nWatch it: python tools/watch.py "{folder}"')
+    steps, seconds = state["steps"], float(rows[-1]["seconds"])
+    print(f"Score: {score:.2f} on 20 fresh episodes, after {steps:,} steps in {seconds:.0f} s")
+    print(f'Watch it: python tools/watch.py "{folder}" (once installed: onefile-watch)')
     return folder
 
 

@@ -52,9 +52,9 @@ def close(got, expected, tolerance=1e-6, what=""):
     holds(same, f"{what} {expected}".strip(), got)
 
 
-def python(*args, cwd=None, env=ENVIRON):
+def python(*args, cwd=None, env=ENVIRON, timeout=600):
     command = [sys.executable, *map(str, args)]
-    options = {"capture_output": True, "encoding": "utf-8", "timeout": 300}
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": timeout}
     return subprocess.run(command, cwd=cwd, env=env, **options)
 
 

@@ -1,4 +1,4 @@
-"""Mistakes, damage and interruptions. The utils section is the same everywhere, so ARS stands in."""
+"""Mistakes, damage and interruptions. The utils section is a copy, so ARS stands in for all."""
 
 import errno
 import json

@@ -23,7 +23,8 @@ def assert_matches_one_thread(name, folder):
 def test_threads_and_spawned_processes(name, pool, workers):
     Path("spawn.py").write_text(
         f"import multiprocessing, sys\nsys.path.append({str(ROOT)!r})\nimport {name}\n"
-        f"if __name__ == '__main__':\n    multiprocessing.set_start_method('spawn')\n    {name}.main()"
+        f"if __name__ == '__main__':\n    multiprocessing.set_start_method('spawn')\n"
+        f"    {name}.main()"
     )
     shutil.copy(ROOT / "tests/toy_envs.py", "my_env.py")
     flags = f"--env my_env:Follow-v0 --steps 500 --pool {pool} --workers {workers} --out run"

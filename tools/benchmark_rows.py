@@ -14,7 +14,6 @@ class Row:
     threshold: float  # the score that counts as solved
     goal: float = math.inf  # an evaluation this high ends a run early
     extra: str = ""  # flags beyond the preset
-    published: str = ""
 
     @property
     def flags(self) -> list[str]:
@@ -33,9 +32,11 @@ ROWS = {
     "hill-acrobot": Row("hill_climbing", ACROBOT, 5, 300 * K, -100, -85),
     "ars-cartpole": Row("ars", CARTPOLE, 5, 100 * K, 475, 500),
     "ars-swimmer": Row("ars", SWIMMER, 20, 500 * K, 325, 340),
+    "ars-hopper": Row("ars", HOPPER, 5, 4 * M, 3000, 3200),
     "ars-cheetah": Row("ars", CHEETAH, 5, 5 * M, 3430, 3650),
     "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475, 500),
     "es-inverted": Row("openai_es", INVERTED, 10, 450 * K, 950, 1000),
+    "es-swimmer": Row("openai_es", SWIMMER, 5, 1400 * K, 300, 315),
     "es-cheetah": Row("openai_es", CHEETAH, 3, 2900 * K, 2386, 2600),
     "reinforce-cartpole": Row("reinforce", CARTPOLE, 10, 300 * K, 475, 500),
     "reinforce-acrobot": Row("reinforce", ACROBOT, 3, 300 * K, -100, -85),
@@ -45,6 +46,13 @@ ROWS = {
     "ppo-pendulum": Row("ppo", PENDULUM, 3, 100 * K, -200),
     "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 3000),
     "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 3000, 6000),
+    "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300),
+    "ppo-swimmer-0.99": Row("ppo", SWIMMER, 3, M, 280, 300, "--gamma 0.99"),
+    "ddpg-hover": Row("ddpg_quadcopter", HOVER, 5, 100 * K, 200, 215),
+    "ddpg-hover-1-step": Row("ddpg_quadcopter", HOVER, 3, 100 * K, 200, 215, "--n-step 1"),
+    "ars-hover": Row("ars", f"ddpg_quadcopter:{HOVER}", 3, 100 * K, 200, 215),
+    "ddpg-takeoff": Row("ddpg_quadcopter", TAKEOFF, 5, 200 * K, 170, 185),
+    "ars-takeoff": Row("ars", f"ddpg_quadcopter:{TAKEOFF}", 3, 200 * K, 170, 185),
     "ddpg-pendulum": Row("ddpg_quadcopter", PENDULUM, 3, 20 * K, -200),
     "erl-pendulum": Row("erl", PENDULUM, 5, 100 * K, -200),
     "erl-car": Row("erl", CAR, 3, 300 * K, 90, 93),
@@ -56,3 +64,4 @@ ROWS = {
     "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode ea"),
     "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode rl"),
 }
+FIGURES: dict[str, tuple[list[str], dict[str, str]]] = {}

@@ -133,15 +133,20 @@ def group(runs: list[Run], show: list[str]) -> dict[str, dict[str, list[Run]]]:
 
 
 def quartiles(runs: list[Run], x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
-    """The quartiles across runs, on a grid. A run counts only as far as it has got."""
-    curves = [
-        (run.log[x][ok], run.log[y][ok]) for run in runs if (ok := ~np.isnan(run.log[y])).any()
-    ]
+    """The quartiles across runs, on a grid. A run counts only as far as it has got.
+
+    One that stopped at its goal keeps its last value, or the best runs would drop out first.
+    """
+    curves = []
+    for run in runs:
+        if (measured := ~np.isnan(run.log[y])).any():
+            beyond = None if run.score >= run.config["goal"] else np.nan
+            curves.append((run.log[x][measured], run.log[y][measured], beyond))
     if not curves:
         return np.zeros(0), np.zeros((3, 0))
-    grid = np.unique(np.concatenate([xs for xs, _ in curves]))
+    grid = np.unique(np.concatenate([xs for xs, _, _ in curves]))
     grid = grid[np.unique(np.linspace(0, len(grid) - 1, 200).astype(int))]
-    values = [np.interp(grid, xs, ys, right=np.nan) for xs, ys in curves]
+    values = [np.interp(grid, xs, ys, right=beyond) for xs, ys, beyond in curves]
     return grid, np.nanpercentile(values, [25, 50, 75], axis=0)
 
 

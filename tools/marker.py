@@ -95,7 +95,7 @@ def main(script: str, path: Path, seconds: float) -> None:
     try:
         shipped, suite = import_module(script), import_module(f"test_{script}")
     except ImportError as error:
-        sys.exit(f"Stopped: {error}. Checking needs: pip install -r requirements-dev.txt")
+        sys.exit(f"Stopped: {error}. Checking needs: pip install -r requirements.txt")
     student = sys.modules["student"] = ModuleType("student")
     student.__file__ = str(path)
     try:
@@ -113,7 +113,7 @@ def main(script: str, path: Path, seconds: float) -> None:
         owner, _, attribute = name.rpartition(".")
         if answer := getattr(getattr(student, owner, None) if owner else student, attribute, None):
             answers[name] = answer
-            # Each answer is judged beside the shipped versions of the rest, so faults do not spread.
+            # Each is judged beside the shipped versions of the rest, so faults do not spread.
             put(student, name, attrgetter(name)(shipped))
     setattr(suite, next(key for key, x in vars(suite).items() if x is shipped), student)
 

@@ -11,7 +11,7 @@ import torch
 
 def rate(algorithm: str, amount: int) -> float:
     """Steps per second, or for TD3, updates per second. The peer never evaluates or saves."""
-    torch.set_num_threads(1)  # as ours do; its default is slower at these sizes
+    torch.set_num_threads(1)  # as ours do
     small: Any = {"policy_kwargs": {"net_arch": [64, 64]}, "seed": 100, "device": "cpu"}
     replay = small | {"batch_size": 128, "learning_starts": 1000}
     model: Any
@@ -26,9 +26,11 @@ def rate(algorithm: str, amount: int) -> float:
         start = time.perf_counter()
         model.train(amount, 128)
         return amount / (time.perf_counter() - start)
-    start = time.perf_counter()
-    model.learn(amount)
-    return model.num_timesteps / (time.perf_counter() - start)
+    if algorithm == "ddpg":  # its first 1000 steps make no updates, and would flatter a short run
+        model.learn(1000)
+    start, done = time.perf_counter(), model.num_timesteps
+    model.learn(amount, reset_num_timesteps=not done)
+    return (model.num_timesteps - done) / (time.perf_counter() - start)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,121 @@
+import json
+import sys
+from pathlib import Path
+
+import compare
+import numpy as np
+import pytest
+from helpers import close
+
+HEADER = "iteration,steps,episodes,seconds,train_return,eval_return,note\n"
+LOG = HEADER + "1,100,2,0.5,1.5,2.25,elite\n2,200,4,1.0,,,\n3,300,6,1.5,3.5,7.75,\n"
+
+
+def make_run(name, scores, **settings):
+    (folder := Path(name)).mkdir()
+    config = {
+        "script": "ars",
+        "env": "Toy-v0",
+        "steps": 300,
+        "goal": 1e999,
+        "noise": 0.1,
+        "seed": name,
+    }
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    rows = [f"{i},{100 * i},{i},{i / 2},0,{score},\n" for i, score in enumerate(scores, 1)]
+    (folder / "progress.csv").write_text(HEADER + "".join(rows))
+    return folder
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["compare.py", *args])
+        compare.main()
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(("figure", "magic"), [("a/b.png", b"\x89PNG"), ("b.pdf", b"%PDF")])
+def test_groups_table_and_figure(command, figure, magic):
+    make_run("a", [1, 5, 4])
+    make_run("b", [2, 2, 9], workers=7)
+    make_run("c", [3])
+    make_run("d", [1, 1, 1], noise=0.2)
+    make_run("e", [0, 0, 8], script="ppo")
+    make_run("f", [6, 6, 6], env_kwargs='{"g": 1}')
+    Path("notes").mkdir()
+    out, errors = command("*", "a", "--out", figure, "--x", "seconds", "--x", "episodes")
+    assert out.splitlines()[2:] == [
+        "| Toy-v0 | ars noise=0.1 | 3 (1 unfinished) | 100 to 300 | 5.00 | 3.00 to 9.00 | 4.00 |",
+        "| Toy-v0 | ars noise=0.2 | 1 | 300 | 1.00 | n/a | 1.00 |",
+        "| Toy-v0 | ppo | 1 | 300 | 8.00 | n/a | 8.00 |",
+        '| Toy-v0 {"g": 1} | ars | 1 | 300 | 6.00 | n/a | 6.00 |',
+    ]
+    assert "notes: not a run" in errors and Path(figure).read_bytes().startswith(magic)
+
+
+@pytest.mark.parametrize(("goal", "median"), [(1e999, [1, 3, 4]), (9, [1, 4, 5])])
+def test_a_short_run_drops_out_unless_it_met_its_goal(goal, median):
+    folders = [make_run("a", [0, 2, 3]), make_run("b", [1, 4, 5]), make_run("c", [9], goal=goal)]
+    grid, quartiles = compare.quartiles(compare.read_runs(folders)[0], "steps", "eval_return")
+    close([grid, quartiles[1]], [[100, 200, 300], median])
+
+
+def test_bootstrap_interval_of_a_large_sample():
+    scores = np.random.default_rng(1).normal(size=400)
+    low, high = compare.bootstrap(list(scores))
+    assert low < np.median(scores) < high
+    close(high - low, 2 * 1.96 * 1.2533 / 20, 0.08)  # the median's large-sample standard error
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + LOG.replace("\n", "\r\n"),
+        "\n" + LOG.replace("\n", "\n,,,,,,\n\n"),
+        LOG.replace("\n", ",\n").replace("2.25", '"2.25"').replace(",", ", ", 3),
+        HEADER + "".join(reversed(LOG.splitlines(keepends=True)[1:])),
+    ],
+)
+def test_a_log_that_a_spreadsheet_saved_reads_the_same(text):
+    Path("progress.csv").write_bytes(text.encode())
+    log = compare.read_log(Path("progress.csv"))
+    np.testing.assert_equal(
+        [log["steps"], log["eval_return"]], [[100, 200, 300], [2.25, np.nan, 7.75]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (LOG.replace(",", ";").replace(".", ",").encode(), "semicolons"),
+        (LOG.replace("2.25", '"2,25"').encode(), "decimal commas"),
+        (LOG.replace("2.25", "2,25").encode(), "decimal commas"),
+        (LOG.encode("utf-16"), "UTF-8"),
+        (LOG[:-9].encode(), "line 4"),
+        (b"", "no rows"),
+    ],
+)
+def test_an_unreadable_log_is_named_and_the_rest_are_compared(command, capsys, content, cause):
+    make_run("good", [1])
+    (make_run("bad", [1]) / "progress.csv").write_bytes(content)
+    with pytest.raises(SystemExit, match="left out"):
+        command("good", "bad")
+    out, errors = capsys.readouterr()
+    assert cause in errors and "| ars | 1 " in out
+
+
+def test_tensorboard_export(command):
+    event = pytest.importorskip("tensorboard.compat.proto.event_pb2").Event
+    make_run("a", [1, "", 4])
+    for _ in range(2):
+        command("a", "--tensorboard", "board")
+    (file,) = Path("board/a").iterdir()
+    data, points = file.read_bytes(), []
+    while data:  # a record is its length (8 bytes), a checksum (4), the event, a checksum (4)
+        size = int.from_bytes(data[:8], "little")
+        record, data = event.FromString(data[12 : 12 + size]), data[16 + size :]
+        points += [(record.step, x.simple_value) for x in record.summary.value if "eval" in x.tag]
+    assert points == [(100, 1), (300, 4)]

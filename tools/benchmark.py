@@ -1,0 +1,158 @@
+"""Reproduce the figures in docs/results.md. Needs Linux or macOS.
+
+    python tools/benchmark.py ars-swimmer      one row
+    python tools/benchmark.py 'ppo-*'          the rows that match
+    python tools/benchmark.py --write          every row, then rewrite the page and its pictures
+
+Finished work is kept in runs/benchmark and not repeated. Delete it after changing a script.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import compare
+import numpy as np
+import scoring
+import speed
+from benchmark_rows import FIGURES, ROWS, Row
+from probes import PROBES
+from scoring import RUNS
+from sweep import ROOT
+
+PAGES = [ROOT / "docs/results.md", ROOT / "docs/reinforce.md"]
+
+
+def folders(row: Row) -> list[Path]:
+    return [scoring.folder_of(row, seed) for seed in range(100, 100 + row.seeds)]
+
+
+def score_of(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "score.json").read_text())
+
+
+def short(number: float) -> str:
+    if not np.isfinite(number):
+        return "–"
+    if number >= 1e6:
+        return f"{number / 1e6:.3g}M"
+    return f"{number / 1e3:.3g}k" if number >= 1e3 else f"{number:.0f}"
+
+
+def cost_to_threshold(row: Row, folder: Path) -> list[float]:
+    """Steps, episodes and CPU seconds until an evaluation first reached the threshold."""
+    share = score_of(folder).get("cpu_share", 1)
+    for line in scoring.read_log(folder):
+        if line["eval_return"] and float(line["eval_return"]) >= row.threshold:
+            return [int(line["steps"]), int(line["episodes"]), float(line["seconds"]) * share]
+    return [np.inf] * 3
+
+
+def summary(name: str, row: Row) -> list[str]:
+    scores = [score_of(folder) for folder in folders(row)]
+    task = f"{row.env.rpartition(':')[2]} {f'`{row.extra}`' if row.extra else ''}".strip()
+    memory = short(max(score.get("memory", -np.inf) for score in scores))
+    if name.startswith("memory"):
+        return [task, short(int(scoring.read_log(folders(row)[0])[-1]["steps"])), memory]
+    returns = [score["return"] for score in scores]
+    middle, worst = f"{np.median(returns):.1f}", f"{min(returns):.1f}"
+    solved = sum(x >= row.threshold for x in returns)
+    if "Quadcopter" in row.env:
+        arrivals = [score["arrivals"] for score in scores]
+        middle, worst = f"{middle} ({np.median(arrivals):.0f})", f"{worst} ({min(arrivals)})"
+        solved = sum(x >= 95 for x in arrivals)
+    steps, episodes, seconds = np.median([cost_to_threshold(row, x) for x in folders(row)], axis=0)
+    budget = short(row.steps) + (f" or {row.goal:g}" if np.isfinite(row.goal) else "")
+    costs = [short(steps), short(episodes), short(seconds), memory]
+    results = [middle, worst, f"{row.threshold:g}", f"{solved}/{row.seeds}"]
+    return [task, budget, *results, *costs]
+
+
+def complete(row: Row) -> bool:
+    return all((folder / "score.json").exists() for folder in folders(row))
+
+
+def measure(names: list[str], jobs: int, peers: Path) -> dict[str, list[str]]:
+    """The table cells of each named row, from kept work where there is some."""
+    RUNS.mkdir(parents=True, exist_ok=True)
+    rows = {name: ROWS[name] for name in names if name in ROWS}
+    # A process for each task keeps torch from TensorFlow, and one run's peak memory from the next.
+    with ProcessPoolExecutor(jobs, max_tasks_per_child=1) as pool:
+        runs = [
+            pool.submit(scoring.measure, row, seed)
+            for row in rows.values()
+            for seed, folder in enumerate(folders(row), 100)
+            if not (folder / "score.json").exists()
+        ]
+        for run in runs:
+            print(run.result(), flush=True)
+        cells = {name: summary(name, row) for name, row in rows.items() if complete(row)}
+        for name in [
+            name for name in names if name not in ROWS
+        ]:  # one at a time, on an idle machine
+            if not (kept := RUNS / f"{name}.json").exists():
+                task: Any = PROBES.get(name) or (speed.side_by_side, name, peers)
+                kept.write_text(json.dumps(pool.submit(*task).result()))
+            cells[name] = json.loads(kept.read_text())
+    return cells
+
+
+def rewrite(page: str, cells: dict[str, list[str]]) -> str:
+    """Each table line starts with its row's name. The measured cells follow; notes come last."""
+    for name, values in cells.items():
+        line = rf"^\| `{re.escape(name)}` \|(?:[^|\n]*\|){{{len(values)}}}"
+        page = re.sub(line, f"| `{name}` | {' | '.join(values)} |", page, flags=re.MULTILINE)
+    return page
+
+
+def draw_figures() -> None:
+    for file, (xs, labels) in FIGURES.items():
+        if all(complete(ROWS[name]) for name in labels):
+            groups: dict[str, dict[str, list[compare.Run]]] = {}
+            for name, label in labels.items():
+                runs, _ = compare.read_runs(folders(ROWS[name]))
+                for run in runs:
+                    run.log["seconds"] *= score_of(run.folder).get("cpu_share", 1)
+                groups.setdefault(runs[0].task, {})[label] = runs
+            compare.draw(groups, xs, "eval_return").savefig(ROOT / "docs/images" / file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns (default: all)")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once")
+    parser.add_argument("--write", action="store_true", help="put the figures in docs/results.md")
+    default = ROOT / ".venv-peers/bin/python"
+    parser.add_argument("--peers", type=Path, default=default, help="the peers' Python")
+    args = parser.parse_args()
+    known = [*ROWS, *PROBES, *speed.PAIRS]
+    for pattern in args.rows:
+        if not any(fnmatch(name, pattern) for name in known):
+            parser.error(f"no row matches {pattern}. The rows are: {', '.join(known)}")
+    names = [name for name in known if any(fnmatch(name, pattern) for pattern in args.rows)]
+    if args.jobs < 1:
+        parser.error("--jobs takes 1 or more")
+    if set(names) & set(speed.PAIRS) and not args.peers.exists():
+        parser.error(f"the speed rows need {args.peers}: see Method in docs/results.md")
+
+    cells = measure(names, args.jobs, args.peers.absolute())
+    for name, values in cells.items():
+        print(f"| `{name}` | {' | '.join(values)} |")
+    if args.write:
+        for page in PAGES:
+            page.write_text(rewrite(page.read_text(encoding="utf-8"), cells), encoding="utf-8")
+        draw_figures()
+    if failed := set(names) - set(cells):
+        sys.exit(f"Runs failed in {', '.join(sorted(failed))}")
+
+
+if __name__ == "__main__":
+    main()

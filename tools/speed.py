@@ -1,0 +1,74 @@
+"""Our speed beside a peer's, measured one after the other. Needs an idle machine."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+SWIMMER = {"env": "Swimmer-v4", "steps": 100_000}
+HOPPER = {"env": "Hopper-v4", "steps": 20_480, "batch_steps": 2048, "minibatch": 64, "epochs": 10}
+OURS = {
+    "ars-thread": ("ars", SWIMMER | {"pool": "thread"}),
+    "ars-process": ("ars", SWIMMER | {"pool": "process"}),
+    "es-process": ("openai_es", SWIMMER | {"pool": "process"}),
+    "ppo": ("ppo", HOPPER),
+    "ddpg": ("ddpg_quadcopter", {"env": "Pendulum-v1", "steps": 40_000}),
+}
+PEERS = {"sb3-ars": 24_000, "sb3-ppo": 10_240, "sb3-ddpg": 6000, "sb3-td3": 2000}  # steps timed
+PAIRS = {
+    "speed-ars-thread": ("ars-thread", "sb3-ars"),
+    "speed-ars-process": ("ars-process", "sb3-ars"),
+    "speed-es": ("es-process", "ars-process"),
+    "speed-ppo": ("ppo", "sb3-ppo"),
+    "speed-ddpg": ("ddpg", "sb3-ddpg"),
+    "speed-erl": ("erl", "sb3-td3"),
+}
+
+
+def steps_per_second(name: str) -> float:
+    """By the run's own clock, which includes evaluating, saving, plotting and compiling."""
+    script, settings = import_module(OURS[name][0]), OURS[name][1]
+    with tempfile.TemporaryDirectory() as out:
+        folder = script.run(script.preset(**settings, seed=100, out=Path(out)))
+        _, steps, _, seconds, *_ = (folder / "progress.csv").read_text().split()[-1].split(",")
+    return int(steps) / float(seconds)
+
+
+def erl_updates_per_second() -> float:
+    erl, rng = import_module("erl"), np.random.default_rng(100)
+    env = erl.FlatEnv(config := erl.preset("Pendulum-v1"))
+    learner = erl.Learner(config, env, erl.first_state(config, env))
+    buffer = erl.ReplayBuffer(config, env)
+    for seed in range(5):
+        buffer.add(erl.stack(erl.rollout(env, lambda obs: rng.uniform(-1, 1, 1), seed)))
+    start = time.perf_counter()
+    for _ in range(PEERS["sb3-td3"]):
+        learner.update(buffer.sample(128, rng), rng)
+    return PEERS["sb3-td3"] / (time.perf_counter() - start)
+
+
+def rate(name: str, peers: Path) -> float:
+    """Measure one side in a process of its own."""
+    command = [sys.executable, __file__, name]
+    if name in PEERS:
+        command = [str(peers), str(ROOT / "tools/peers.py"), name[4:], str(PEERS[name])]
+    with tempfile.TemporaryDirectory() as folder:  # for the peers' MUJOCO_LOG.TXT
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"Stopped: timing {name} failed\n{result.stderr}")
+    return float(result.stdout.split()[-1])
+
+
+def side_by_side(pair: str, peers: Path) -> list[str]:
+    ours, theirs = (rate(name, peers) for name in PAIRS[pair])
+    return [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}×"]
+
+
+if __name__ == "__main__":
+    sys.path.append(str(ROOT))
+    print(erl_updates_per_second() if sys.argv[1] == "erl" else steps_per_second(sys.argv[1]))
