@@ -95,8 +95,8 @@ class Config:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "Quadcopter": dict(eval_every=4000),
-    "QuadcopterTakeoff": dict(n_step=10, tau=0.02, eval_every=4000, steps=200_000),
+    "Quadcopter": dict(eval_every=4000, eval_episodes=5),
+    "QuadcopterTakeoff": dict(n_step=10, tau=0.02, eval_every=4000, eval_episodes=5, steps=200_000),
     "Pendulum": dict(steps=20_000, n_step=3, exploration="gaussian"),
 }
 

@@ -61,7 +61,7 @@ def test_approaches_the_riccati_optimum():
     for _ in range(500):
         gain = np.linalg.solve(np.eye(1) + b.T @ p @ b, b.T @ p @ a)
         p = np.eye(2) + a.T @ p @ (a - b @ gain)
-    config = ars.Config("Regulator-v0", steps=100_000, step_size=0.05, noise=0.02, workers=1)
+    config = ars.Config("Regulator-v0", steps=80_000, step_size=0.2, noise=0.1, workers=1)
     config.eval_every, config.normalize, config.top = 10**6, False, 8
     *_, (_, state) = ars.train(config)
     env, seeds = ars.FlatEnv(config), range(50)

@@ -164,7 +164,7 @@ def test_the_critic_bootstraps_through_time_outs(learner, terminates, length, va
 
 @pytest.mark.parametrize(("mode", "episodes"), [("erl", 11), ("ea", 10), ("rl", 1)])
 def test_each_mode_learns_counts_every_actor_and_saves_the_better_half(mode, episodes):
-    config = erl.Config("Lopsided-v0", steps=1500, mode=mode, warmup=100, eval_every=100, hidden=16)
+    config = erl.Config("Lopsided-v0", steps=1500, mode=mode, warmup=100, updates_per_step=0.6)
     rows = [row for row, _ in erl.train(config)]
     assert rows[0]["steps"] == rows[0]["episodes"] == episodes
     halves = [rows[-1]["champion_return"], rows[-1]["learner_return"]]
