@@ -81,11 +81,11 @@ class Config:
         require(max(self.gamma, self.decay) <= 1, "--gamma and --decay cannot be above 1")
 
 
+# Discrete actions ignore the size of θ, so σ needs room to keep up as θ grows.
+DISCRETE = dict(min_noise=0.5, max_noise=100.0)
 PRESETS: dict[str, dict[str, Any]] = {
-    "CartPole": dict(eval_every=5000, eval_episodes=100),  # "solved" is a mean over 100
-    # Until the goal is first reached every score ties, and only wide noise leaves that plateau.
-    "Acrobot": dict(min_noise=0.5, max_noise=100.0, eval_every=10_000, eval_episodes=30)
-    | dict(steps=300_000),
+    "CartPole": dict(DISCRETE, eval_every=5000, eval_episodes=100),  # "solved" is a mean over 100
+    "Acrobot": dict(DISCRETE, eval_every=10_000, eval_episodes=30, steps=300_000),
 }
 
 

@@ -186,9 +186,9 @@ def test_critic_loss_by_hand():
     tf = ddpg.tensorflow()
     q = tf.Variable([1.0, 5.0])
     with tf.GradientTape() as tape:
-        loss = ddpg.critic_loss(q, tf.constant([2.0, 2.0]))
+        loss = ddpg.critic_loss(q, tf.constant([2.0, 8.0]))
     close(loss, 5)
-    close(tape.gradient(loss, q), [-1, 3], what="gradient")
+    close(tape.gradient(loss, q), [-1, -3], what="gradient")
 
 
 @equation("actor_loss")

@@ -26,6 +26,7 @@ CARTPOLE, PENDULUM, ACROBOT = "CartPole-v1", "Pendulum-v1", "Acrobot-v1"
 SWIMMER, HOPPER, CHEETAH = "Swimmer-v4", "Hopper-v4", "HalfCheetah-v4"
 INVERTED, CAR = "InvertedPendulum-v4", "MountainCarContinuous-v0"
 HOVER, TAKEOFF = "Quadcopter-v0", "QuadcopterTakeoff-v0"
+SPARSE_EVALUATION = "--eval-every 20000 --eval-episodes 1"
 
 ROWS = {
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
@@ -34,7 +35,7 @@ ROWS = {
     "ars-swimmer": Row("ars", SWIMMER, 20, 500 * K, 325, 340),
     "ars-hopper": Row("ars", HOPPER, 5, 4 * M, 3000, 3200),
     "ars-cheetah": Row("ars", CHEETAH, 5, 5 * M, 3430, 3650),
-    "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475, 500),
+    "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475),
     "es-inverted": Row("openai_es", INVERTED, 10, 450 * K, 950, 1000),
     "es-swimmer": Row("openai_es", SWIMMER, 5, 1400 * K, 300, 315),
     "es-cheetah": Row("openai_es", CHEETAH, 3, 2900 * K, 2386, 2600),
@@ -47,7 +48,7 @@ ROWS = {
     "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 3000),
     "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 3000, 6000),
     "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300),
-    "ppo-swimmer-0.99": Row("ppo", SWIMMER, 3, M, 280, 300, "--gamma 0.99"),
+    "ppo-swimmer-0.99": Row("ppo", SWIMMER, 3, 500 * K, 280, 300, "--gamma 0.99"),
     "ddpg-hover": Row("ddpg_quadcopter", HOVER, 5, 100 * K, 200, 215),
     "ddpg-hover-1-step": Row("ddpg_quadcopter", HOVER, 3, 100 * K, 200, 215, "--n-step 1"),
     "ars-hover": Row("ars", f"ddpg_quadcopter:{HOVER}", 3, 100 * K, 200, 215),
@@ -63,5 +64,66 @@ ROWS = {
     "erl-cheetah": Row("erl", CHEETAH, 3, 300 * K, 4000),
     "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode ea"),
     "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode rl"),
+    "hill-swimmer": Row("hill_climbing", SWIMMER, 3, 300 * K, 300, 315, SPARSE_EVALUATION),
+    "reinforce-swimmer": Row(
+        "reinforce",
+        SWIMMER,
+        3,
+        300 * K,
+        300,
+        315,
+        f"--gamma 0.999 --batch-episodes 2 --step-size 0.003 {SPARSE_EVALUATION}",
+    ),
+    "ddpg-swimmer": Row(
+        "ddpg_quadcopter",
+        SWIMMER,
+        3,
+        300 * K,
+        300,
+        315,
+        f"--gamma 0.999 --n-step 20 --updates-per-step 0.1 --noise 0.2 {SPARSE_EVALUATION}",
+    ),
+    "memory-ars": Row("ars", CARTPOLE, 1, 100 * K, 0),
+    "memory-ars-long": Row("ars", CARTPOLE, 1, M, 0),
+    "memory-es": Row(
+        "openai_es", INVERTED, 1, 1, 0, extra="--hidden 256 --pairs 10 --pool process"
+    ),
+    "memory-es-wide": Row(
+        "openai_es", INVERTED, 1, 1, 0, extra="--hidden 256 --pairs 1000 --pool process"
+    ),
+    "memory-ppo": Row("ppo", CARTPOLE, 1, 50 * K, 0, extra="--eval-every 25000"),
+    "memory-ppo-long": Row("ppo", CARTPOLE, 1, 500 * K, 0, extra="--eval-every 25000"),
+    "memory-ddpg": Row("ddpg_quadcopter", PENDULUM, 1, 20 * K, 0, extra="--buffer-size 10000"),
+    "memory-ddpg-long": Row(
+        "ddpg_quadcopter", PENDULUM, 1, 100 * K, 0, extra="--buffer-size 10000"
+    ),
 }
-FIGURES: dict[str, tuple[list[str], dict[str, str]]] = {}
+
+# Each picture in docs/images: its x axes, and a label for each row in it.
+FIGURES = {
+    "swimmer_all.png": (
+        ["steps", "seconds"],
+        {
+            "hill-swimmer": "hill climbing, γ 1",
+            "ars-swimmer": "ARS, γ 1",
+            "es-swimmer": "ES, γ 1",
+            "reinforce-swimmer": "REINFORCE, γ 0.999",
+            "ppo-swimmer": "PPO, γ 0.9999",
+            "ddpg-swimmer": "DDPG, γ 0.999",
+            "erl-swimmer": "ERL, γ 0.999",
+        },
+    ),
+    "n_step.png": (["steps"], {"ddpg-hover": "5-step", "ddpg-hover-1-step": "1-step"}),
+    "erl.png": (
+        ["steps"],
+        {
+            "erl-swimmer": "erl",
+            "erl-swimmer-ea": "ea",
+            "erl-swimmer-rl": "rl, γ 0.999",
+            "erl-swimmer-rl-0.99": "rl, γ 0.99",
+            "erl-cheetah": "erl",
+            "erl-cheetah-ea": "ea",
+            "erl-cheetah-rl": "rl, γ 0.99",
+        },
+    ),
+}

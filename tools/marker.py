@@ -55,6 +55,8 @@ def show(value: Any) -> str:
         return f"Config({ ({k: x for k, x in vars(value).items() if defaults[k] != x}) })"
     if isinstance(value, np.random.Generator) or callable(value) or hasattr(value, "np_random"):
         return type(value).__name__
+    if hasattr(value, "numpy"):  # a tensor, whose own text is long
+        value = (value.detach() if hasattr(value, "detach") else value).numpy()
     return " ".join(repr(value).split())
 
 

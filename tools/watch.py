@@ -19,6 +19,7 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent  # the checkout, or site-packages once installed
 GIF_WIDTH, GIF_FPS, GIF_FRAMES = 440, 12, 600
+PROBE = [sys.executable, "-c", "import mujoco as m; m.Renderer(m.MjSpec().compile()).close()"]
 NO_DISPLAY = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {
     name for name, value in os.environ.items() if value
 }
@@ -56,9 +57,8 @@ def refuse_code_in(run: Path, env: str) -> None:
 def choose_offscreen_renderer() -> None:
     """MuJoCo reads MUJOCO_GL once, on import, and a failed start can abort the whole process."""
     for backend in [os.environ["MUJOCO_GL"]] if "MUJOCO_GL" in os.environ else ["osmesa", "egl"]:
-        probe = [sys.executable, "-c", "import mujoco; mujoco.GLContext(8, 8).make_current()"]
         settings = os.environ | {"MUJOCO_GL": backend}
-        if subprocess.run(probe, env=settings, capture_output=True).returncode == 0:
+        if subprocess.run(PROBE, env=settings, capture_output=True).returncode == 0:
             os.environ["MUJOCO_GL"] = backend
             return
     os.environ["MUJOCO_GL"] = "disable"  # other tasks still draw
