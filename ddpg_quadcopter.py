@@ -47,7 +47,7 @@ from functools import cache, partial
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, cast, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
@@ -107,9 +107,10 @@ def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tu
     Gives R, the discount on the value that follows it, and the index of the last step in R.
     """
     t = np.arange(len(rewards))
-    last = np.minimum(t + n - 1, t[-1])
-    returns = np.correlate(np.append(rewards, np.zeros(n - 1)), gamma ** np.arange(n))
-    return returns, np.where(terminated & (last == t[-1]), 0, gamma ** (last - t + 1)), last
+    counts = np.minimum(n, len(rewards) - t)  # how many rewards are in each R
+    returns = np.array([rewards[i : i + k] @ gamma ** np.arange(k) for i, k in zip(t, counts)])
+    last = t + counts - 1
+    return returns, np.where(terminated & (last == t[-1]), 0, gamma**counts), last
 
 
 def td_target(returns: Any, discounts: Any, next_q: Any) -> Any:
@@ -182,9 +183,10 @@ class Quadcopter(gym.Env):
         takeoff: bool = False,  # random starts are on the ground below the target
         render_mode: str | None = None,
     ) -> None:
-        for name, value, size in [("init_pose", init_pose, 6), ("target_pos", target_pos, 3)]:
-            valid = np.shape(value) == (size,) and np.array(value).dtype.kind in "iuf"
-            if value is not None and not (valid and value[2] >= 0):
+        pose = np.zeros(6) if init_pose is None else init_pose
+        for name, value, size in [("init_pose", pose, 6), ("target_pos", target_pos, 3)]:
+            numbers = np.shape(value) == (size,) and np.array(value).dtype.kind in "iuf"
+            if not (numbers and value[2] >= 0):
                 raise gym.error.Error(f"{name} takes {size} numbers with z ≥ 0, not {value}")
         if not (isinstance(runtime, int | float) and runtime > 0):
             raise gym.error.Error(f"runtime takes seconds above 0, not {runtime}")
@@ -232,6 +234,8 @@ class Quadcopter(gym.Env):
             tilted = rotation(state[6:10])[2, 2] < math.cos(math.radians(30))
             crashed = bool(tilted or math.hypot(*state[3:6]) > 1)
             state[2:6] = state[10:] = 0
+            if not crashed:  # it settles level, keeping its heading
+                state[6:10] = quaternion(0, 0, 2 * math.atan2(state[9], state[6]))
         self.path.append(state[:3])
 
         obs, info = self.observe()
@@ -264,10 +268,11 @@ class Quadcopter(gym.Env):
         return np.array(canvas.buffer_rgba())[..., :3]
 
 
-if "Quadcopter-v0" not in gym.registry:  # runtime ends an episode long before this step limit
-    register = partial(gym.register, entry_point=Quadcopter, max_episode_steps=10**9)
-    register("Quadcopter-v0")
-    register("QuadcopterTakeoff-v0", kwargs={"takeoff": True, "target_pos": (0, 0, 3)})
+TASKS = {"Quadcopter-v0": {}, "QuadcopterTakeoff-v0": {"takeoff": True, "target_pos": (0, 0, 3)}}
+for task, keywords in TASKS.items():
+    gym.registry.pop(task, None)  # so that running a notebook cell again takes up its edits
+    # The step limit is out of reach, since `runtime` ends an episode.
+    gym.register(task, cast(Any, Quadcopter), max_episode_steps=10**9, kwargs=keywords)
 
 
 @cache
@@ -374,8 +379,10 @@ def noisy(policy: Policy, config: Config, rng: np.random.Generator) -> Policy:
     def explore(obs: Array) -> Array:
         nonlocal x
         action = policy(obs)
-        memory = x if config.exploration == "ou" else 0  # with none, the noise is Gaussian
-        x = ou_step(memory + np.zeros_like(action), config.noise, rng)
+        if config.exploration == "ou":
+            x = ou_step(x + np.zeros_like(action), config.noise, rng)
+        else:
+            x = config.noise * rng.standard_normal(action.shape)
         return (action + x).clip(-1, 1)
 
     return explore
@@ -393,7 +400,7 @@ class Step(NamedTuple):
     total: Any  # the episode's return so far
 
 
-def rollout(env: "FlatEnv", policy: Policy, seed: int) -> Iterator[Step]:
+def rollout(env: "FlatEnv", policy: Policy, seed: Any) -> Iterator[Step]:
     """One episode, played a step at a time as it is asked for."""
     obs, total, done = env.reset(seed), 0.0, False
     while not done:
@@ -415,7 +422,8 @@ class ReplayBuffer:
         require(not env.discrete and env.bounded.all(), f"{env.space} is not a bounded Box")
         self.config, self.added = config, 0
         shapes = [[env.obs_size], [env.action_size], [], [], [env.obs_size]]
-        self.columns = [np.zeros([config.buffer_size, *shape], np.float32) for shape in shapes]
+        with blame("--buffer-size is too large"):
+            self.columns = [np.zeros([config.buffer_size, *shape], np.float32) for shape in shapes]
 
     def add(self, episode: Step) -> None:
         gamma, n, size = self.config.gamma, self.config.n_step, self.config.buffer_size
@@ -462,7 +470,7 @@ class StatCollector:
         figure.savefig(path)
 
 
-PLOTS = [lambda folder, config, rows, state: StatCollector(rows).draw(folder / "graphs.png")]
+PLOTS = [lambda folder, rows: StatCollector(rows).draw(folder / "graphs.png")]
 
 
 def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, State]]:
@@ -501,7 +509,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         yield progress.record(state, [log["episode_reward_train"]], steps, **log)
 
 
-# Bookkeeping that every script shares. The algorithm is all above this line.
+# The algorithm ends here. Evaluation and bookkeeping follow.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
@@ -562,12 +570,13 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def blame(cause: str, source: str = "") -> Iterator[None]:
-    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    """Report an error as the user's mistake, unless it came through a file outside `source`."""
     try:
         yield
     except Exception as error:
-        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
-        require(not re.search(source, origin), f"{cause}: {error}")
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        files = {frame.filename for frame in frames} - {main.__code__.co_filename}
+        require(any(not re.search(source, file) for file in files), f"{cause}: {error}")
         raise
 
 
@@ -581,7 +590,7 @@ class FlatEnv:
             import_module("mujoco").set_mju_user_warning(warnings.warn)
         with blame("--env-kwargs is not a JSON object"):
             kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
-        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib|functools"):
             env: Any = gym.make(config.env, **kwargs)
             self.obs_size = gym.spaces.flatdim(env.observation_space)
         self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
@@ -606,6 +615,7 @@ class FlatEnv:
         if self.discrete:
             return int(self.space.start) + int(action.argmax())
         action = (self.centre + self.radius * action).clip(self.low, self.high)
+        action = action if self.space.dtype.kind == "f" else action.round()
         return action.astype(self.space.dtype).reshape(self.space.shape)
 
     def reset(self, seed: int) -> Array:
@@ -638,7 +648,8 @@ def preset(env: str = Config.env, **overrides: Any) -> Config:
 
 
 def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
-    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    file = Path(globals().get("__file__", NAME)).stem  # tells an edited copy from the original
+    settings = {"script": NAME, "file": file} | vars(config) | {"out": None, "resume": None}
     text = json.dumps(settings, indent=2, default=np.generic.item)
     log, arrays = io.StringIO(), io.BytesIO()
     csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
@@ -655,7 +666,7 @@ def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
             os.replace(folder / ".partial", folder / name)
 
 
-def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+def plot(folder: Path, config: Config, rows: list[Row]) -> None:
     axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
     for name, style in {"train_return": "-", "eval_return": ".-"}.items():
         points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
@@ -665,14 +676,14 @@ def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
     with blame(f"cannot save to {folder}"):
         axes.figure.savefig(folder / "curve.png")
         for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
-            draw(folder, config, rows, state)
+            draw(folder, rows)
 
 
 def load(folder: str | Path) -> tuple[Config, State]:
     with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
         settings = json.loads(path.read_bytes())
         require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
-        config = Config(**settings)
+        config = Config(**{name: x for name, x in settings.items() if name != "file"})
     with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
         state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
     require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
@@ -717,13 +728,13 @@ def run(config: Config) -> Path:
                 show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
                 show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
             if row["seconds"] >= next_plot:
-                plot(folder, config, rows, state)
+                plot(folder, config, rows)
                 next_plot = row["seconds"] + 20
     finally:
         bar.close()
         if state:
             save(folder, config, rows, state)
-            plot(folder, config, rows, state)
+            plot(folder, config, rows)
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)

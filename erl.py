@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.4", "tqdm", "tyro>=1",
+#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.6", "tqdm", "tyro>=1",
 # ]
 # ///
 """Evolutionary Reinforcement Learning: a population explores, and a learner mines its experience.
@@ -22,6 +22,7 @@ the learner from the buffer. Now and then the learner's actor migrates into the 
     (8)  the next population is the elites, untouched, then children, and any migrant last
 
 The critics minimise (Q - y)², and the actor μ maximises Q_1(s, μ(s)). Q' and μ' are slow copies.
+N(0, s) has standard deviation s.
 
     python erl.py
     python erl.py --env MountainCarContinuous-v0
@@ -88,7 +89,7 @@ class Config:
     noise: float = 0.2  # σ, as a share of half the action's range
     updates_per_step: float = 0.2  # gradient steps for each step that any actor plays
     minibatch: int = 128  # transitions in each gradient step
-    buffer_size: int = 1_000_000  # transitions kept for replay
+    buffer_size: int = 100_000  # transitions kept for replay
     warmup: int = 1000  # transitions gathered before the first update
     hidden: int = 64  # the width of both hidden layers
     eval_every: int = 10_000  # training steps between evaluations, at most one an iteration
@@ -105,10 +106,11 @@ class Config:
             require(getattr(self, name) <= 1, f"--{name.replace('_', '-')} cannot be above 1")
 
 
-MUJOCO = dict(steps=1_000_000, eval_every=30_000, eval_episodes=2)
+MUJOCO = dict(steps=1_000_000, buffer_size=1_000_000, eval_every=30_000, eval_episodes=2)
 PRESETS: dict[str, dict[str, Any]] = {
     "Pendulum": dict(gamma=0.98, updates_per_step=0.15),
-    "MountainCarContinuous": dict(steps=300_000, noise=0.5, n_step=10, updates_per_step=0.1),
+    "MountainCarContinuous": dict(noise=0.5, n_step=10, updates_per_step=0.1)
+    | dict(steps=300_000, buffer_size=300_000),
     "Swimmer": dict(MUJOCO, gamma=0.999, n_step=20, updates_per_step=0.1),
     "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25),
 }
@@ -120,9 +122,10 @@ def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tu
     Gives R, the discount on the value that follows it, and the index of the last step in R.
     """
     t = np.arange(len(rewards))
-    last = np.minimum(t + n - 1, t[-1])
-    returns = np.correlate(np.append(rewards, np.zeros(n - 1)), gamma ** np.arange(n))
-    return returns, np.where(terminated & (last == t[-1]), 0, gamma ** (last - t + 1)), last
+    counts = np.minimum(n, len(rewards) - t)  # how many rewards are in each R
+    returns = np.array([rewards[i : i + k] @ gamma ** np.arange(k) for i, k in zip(t, counts)])
+    last = t + counts - 1
+    return returns, np.where(terminated & (last == t[-1]), 0, gamma**counts), last
 
 
 def td_target(returns: Tensor, discounts: Tensor, next_qs: Tensor) -> Tensor:
@@ -294,8 +297,10 @@ def noisy(policy: Policy, config: Config, rng: np.random.Generator) -> Policy:
     def explore(obs: Array) -> Array:
         nonlocal x
         action = policy(obs)
-        memory = x if config.exploration == "ou" else 0  # with none, the noise is Gaussian
-        x = ou_step(memory + np.zeros_like(action), config.noise, rng)
+        if config.exploration == "ou":
+            x = ou_step(x + np.zeros_like(action), config.noise, rng)
+        else:
+            x = config.noise * rng.standard_normal(action.shape)
         return (action + x).clip(-1, 1)
 
     return explore
@@ -313,7 +318,7 @@ class Step(NamedTuple):
     total: Any  # the episode's return so far
 
 
-def rollout(env: "FlatEnv", policy: Policy, seed: int) -> Iterator[Step]:
+def rollout(env: "FlatEnv", policy: Policy, seed: Any) -> Iterator[Step]:
     """One episode, played a step at a time as it is asked for."""
     obs, total, done = env.reset(seed), 0.0, False
     while not done:
@@ -335,7 +340,8 @@ class ReplayBuffer:
         require(not env.discrete and env.bounded.all(), f"{env.space} is not a bounded Box")
         self.config, self.added = config, 0
         shapes = [[env.obs_size], [env.action_size], [], [], [env.obs_size]]
-        self.columns = [np.zeros([config.buffer_size, *shape], np.float32) for shape in shapes]
+        with blame("--buffer-size is too large"):
+            self.columns = [np.zeros([config.buffer_size, *shape], np.float32) for shape in shapes]
 
     def add(self, episode: Step) -> None:
         gamma, n, size = self.config.gamma, self.config.n_step, self.config.buffer_size
@@ -390,8 +396,8 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
             finalists["champion_return"] = population[0]
 
         if config.mode != "ea":
-            explorer = noisy(policy(actor), config, rng)
-            episodes.append(stack(rollout(env, explorer, rng.integers(2**31))))
+            noisy_actor = noisy(policy(actor), config, rng)
+            episodes.append(stack(rollout(env, noisy_actor, rng.integers(2**31))))
             log["critic_loss"] = learner.learn(buffer, episodes, rng)
             finalists["learner_return"] = actor = learner.arrays()["actor"]
 
@@ -410,7 +416,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         yield progress.record(state, [episode.total[-1] for episode in episodes], steps, **log)
 
 
-# Bookkeeping that every script shares. The algorithm is all above this line.
+# The algorithm ends here. Evaluation and bookkeeping follow.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
@@ -471,12 +477,13 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def blame(cause: str, source: str = "") -> Iterator[None]:
-    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    """Report an error as the user's mistake, unless it came through a file outside `source`."""
     try:
         yield
     except Exception as error:
-        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
-        require(not re.search(source, origin), f"{cause}: {error}")
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        files = {frame.filename for frame in frames} - {main.__code__.co_filename}
+        require(any(not re.search(source, file) for file in files), f"{cause}: {error}")
         raise
 
 
@@ -490,7 +497,7 @@ class FlatEnv:
             import_module("mujoco").set_mju_user_warning(warnings.warn)
         with blame("--env-kwargs is not a JSON object"):
             kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
-        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib|functools"):
             env: Any = gym.make(config.env, **kwargs)
             self.obs_size = gym.spaces.flatdim(env.observation_space)
         self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
@@ -515,6 +522,7 @@ class FlatEnv:
         if self.discrete:
             return int(self.space.start) + int(action.argmax())
         action = (self.centre + self.radius * action).clip(self.low, self.high)
+        action = action if self.space.dtype.kind == "f" else action.round()
         return action.astype(self.space.dtype).reshape(self.space.shape)
 
     def reset(self, seed: int) -> Array:
@@ -547,7 +555,8 @@ def preset(env: str = Config.env, **overrides: Any) -> Config:
 
 
 def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
-    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    file = Path(globals().get("__file__", NAME)).stem  # tells an edited copy from the original
+    settings = {"script": NAME, "file": file} | vars(config) | {"out": None, "resume": None}
     text = json.dumps(settings, indent=2, default=np.generic.item)
     log, arrays = io.StringIO(), io.BytesIO()
     csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
@@ -564,7 +573,7 @@ def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
             os.replace(folder / ".partial", folder / name)
 
 
-def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+def plot(folder: Path, config: Config, rows: list[Row]) -> None:
     axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
     for name, style in {"train_return": "-", "eval_return": ".-"}.items():
         points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
@@ -574,14 +583,14 @@ def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
     with blame(f"cannot save to {folder}"):
         axes.figure.savefig(folder / "curve.png")
         for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
-            draw(folder, config, rows, state)
+            draw(folder, rows)
 
 
 def load(folder: str | Path) -> tuple[Config, State]:
     with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
         settings = json.loads(path.read_bytes())
         require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
-        config = Config(**settings)
+        config = Config(**{name: x for name, x in settings.items() if name != "file"})
     with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
         state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
     require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
@@ -626,13 +635,13 @@ def run(config: Config) -> Path:
                 show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
                 show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
             if row["seconds"] >= next_plot:
-                plot(folder, config, rows, state)
+                plot(folder, config, rows)
                 next_plot = row["seconds"] + 20
     finally:
         bar.close()
         if state:
             save(folder, config, rows, state)
-            plot(folder, config, rows, state)
+            plot(folder, config, rows)
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)

@@ -66,8 +66,8 @@ class Config:
     noise: float = 0.5  # σ, the size of a perturbation at the start
     schedule: Literal["fixed", "annealed", "adaptive"] = "adaptive"  # how σ changes
     decay: float = 0.98  # what annealing multiplies σ by in each iteration
-    min_noise: float = 0.01  # σ shrinks no further than this
-    max_noise: float = 2.0  # σ grows no further than this
+    min_noise: float = 0.01  # an adaptive σ shrinks no further than this
+    max_noise: float = 2.0  # and grows no further than this
     gamma: float = 1.0  # γ, the discount in the score that ranks candidates
     eval_every: int = 1  # training steps between evaluations, at most one an iteration
     eval_episodes: int = 10  # episodes in an evaluation
@@ -105,11 +105,13 @@ def climb(theta: Array, score: float, candidates: Array, scores: Array) -> Array
 
 
 def next_sigma(sigma: float, improved: bool, config: Config) -> float:
-    """Eq. (4), for `config.schedule`. A σ that changes stays within min_noise and max_noise."""
+    """Eq. (4), for `config.schedule`. An adaptive σ stays within min_noise and max_noise."""
     if config.schedule == "fixed":
         return sigma
-    factor = config.decay if config.schedule == "annealed" else 0.5 if improved else 2.0
-    return min(max(factor * sigma, config.min_noise), config.max_noise)
+    if config.schedule == "annealed":
+        return config.decay * sigma
+    sigma = sigma / 2 if improved else sigma * 2
+    return min(max(sigma, config.min_noise), config.max_noise)
 
 
 def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
@@ -117,7 +119,7 @@ def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
     return lambda obs: state["theta"] @ obs
 
 
-def rollout(env: "FlatEnv", policy: Policy, seed: int) -> tuple[Array, Array]:
+def rollout(env: "FlatEnv", policy: Policy, seed: Any) -> tuple[Array, Array]:
     """The observations and rewards of one episode."""
     obs, observations, rewards, done = env.reset(seed), [], [], False
     while not done:
@@ -153,7 +155,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         yield progress.record(state, returns, steps, sigma=sigma, improved=int(improved))
 
 
-# Bookkeeping that every script shares. The algorithm is all above this line.
+# The algorithm ends here. Evaluation and bookkeeping follow.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([rollout(env, policy, seed)[1].sum() for seed in seeds]))
@@ -214,12 +216,13 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def blame(cause: str, source: str = "") -> Iterator[None]:
-    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    """Report an error as the user's mistake, unless it came through a file outside `source`."""
     try:
         yield
     except Exception as error:
-        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
-        require(not re.search(source, origin), f"{cause}: {error}")
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        files = {frame.filename for frame in frames} - {main.__code__.co_filename}
+        require(any(not re.search(source, file) for file in files), f"{cause}: {error}")
         raise
 
 
@@ -233,7 +236,7 @@ class FlatEnv:
             import_module("mujoco").set_mju_user_warning(warnings.warn)
         with blame("--env-kwargs is not a JSON object"):
             kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
-        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib|functools"):
             env: Any = gym.make(config.env, **kwargs)
             self.obs_size = gym.spaces.flatdim(env.observation_space)
         self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
@@ -258,6 +261,7 @@ class FlatEnv:
         if self.discrete:
             return int(self.space.start) + int(action.argmax())
         action = (self.centre + self.radius * action).clip(self.low, self.high)
+        action = action if self.space.dtype.kind == "f" else action.round()
         return action.astype(self.space.dtype).reshape(self.space.shape)
 
     def reset(self, seed: int) -> Array:
@@ -290,7 +294,8 @@ def preset(env: str = Config.env, **overrides: Any) -> Config:
 
 
 def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
-    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    file = Path(globals().get("__file__", NAME)).stem  # tells an edited copy from the original
+    settings = {"script": NAME, "file": file} | vars(config) | {"out": None, "resume": None}
     text = json.dumps(settings, indent=2, default=np.generic.item)
     log, arrays = io.StringIO(), io.BytesIO()
     csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
@@ -307,7 +312,7 @@ def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
             os.replace(folder / ".partial", folder / name)
 
 
-def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+def plot(folder: Path, config: Config, rows: list[Row]) -> None:
     axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
     for name, style in {"train_return": "-", "eval_return": ".-"}.items():
         points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
@@ -317,14 +322,14 @@ def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
     with blame(f"cannot save to {folder}"):
         axes.figure.savefig(folder / "curve.png")
         for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
-            draw(folder, config, rows, state)
+            draw(folder, rows)
 
 
 def load(folder: str | Path) -> tuple[Config, State]:
     with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
         settings = json.loads(path.read_bytes())
         require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
-        config = Config(**settings)
+        config = Config(**{name: x for name, x in settings.items() if name != "file"})
     with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
         state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
     require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
@@ -369,13 +374,13 @@ def run(config: Config) -> Path:
                 show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
                 show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
             if row["seconds"] >= next_plot:
-                plot(folder, config, rows, state)
+                plot(folder, config, rows)
                 next_plot = row["seconds"] + 20
     finally:
         bar.close()
         if state:
             save(folder, config, rows, state)
-            plot(folder, config, rows, state)
+            plot(folder, config, rows)
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)

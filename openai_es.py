@@ -127,7 +127,8 @@ def adam_step(d: Array, moments: Array, t: int, step_size: float) -> tuple[Array
     """Eq. (4) at update t = 1, 2, ..., with β 0.9 and 0.999. Gives Δθ and the new [m, v]."""
     m = 0.9 * moments[0] + 0.1 * d
     v = 0.999 * moments[1] + 0.001 * d**2
-    return -step_size * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8), np.array([m, v])
+    m_hat, v_hat = m / (1 - 0.9**t), v / (1 - 0.999**t)  # both began at 0, and so run low
+    return -step_size * m_hat / (np.sqrt(v_hat) + 1e-8), np.array([m, v])
 
 
 def merge_stats(a: Array, b: Array) -> Array:
@@ -179,7 +180,7 @@ def make_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
     return mlp_policy(state["theta"], sizes, *whitening(state["obs_stats"]))
 
 
-def rollout(env: "FlatEnv", policy: Policy, seed: int) -> tuple[Array, Array]:
+def rollout(env: "FlatEnv", policy: Policy, seed: Any) -> tuple[Array, Array]:
     """The observations and rewards of one episode."""
     obs, observations, rewards, done = env.reset(seed), [], [], False
     while not done:
@@ -270,7 +271,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
             yield progress.record(state, returns, lengths.sum(), **log)
 
 
-# Bookkeeping that every script shares. The algorithm is all above this line.
+# The algorithm ends here. Evaluation and bookkeeping follow.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([rollout(env, policy, seed)[1].sum() for seed in seeds]))
@@ -331,12 +332,13 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def blame(cause: str, source: str = "") -> Iterator[None]:
-    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    """Report an error as the user's mistake, unless it came through a file outside `source`."""
     try:
         yield
     except Exception as error:
-        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
-        require(not re.search(source, origin), f"{cause}: {error}")
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        files = {frame.filename for frame in frames} - {main.__code__.co_filename}
+        require(any(not re.search(source, file) for file in files), f"{cause}: {error}")
         raise
 
 
@@ -350,7 +352,7 @@ class FlatEnv:
             import_module("mujoco").set_mju_user_warning(warnings.warn)
         with blame("--env-kwargs is not a JSON object"):
             kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
-        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib|functools"):
             env: Any = gym.make(config.env, **kwargs)
             self.obs_size = gym.spaces.flatdim(env.observation_space)
         self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
@@ -375,6 +377,7 @@ class FlatEnv:
         if self.discrete:
             return int(self.space.start) + int(action.argmax())
         action = (self.centre + self.radius * action).clip(self.low, self.high)
+        action = action if self.space.dtype.kind == "f" else action.round()
         return action.astype(self.space.dtype).reshape(self.space.shape)
 
     def reset(self, seed: int) -> Array:
@@ -407,7 +410,8 @@ def preset(env: str = Config.env, **overrides: Any) -> Config:
 
 
 def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
-    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    file = Path(globals().get("__file__", NAME)).stem  # tells an edited copy from the original
+    settings = {"script": NAME, "file": file} | vars(config) | {"out": None, "resume": None}
     text = json.dumps(settings, indent=2, default=np.generic.item)
     log, arrays = io.StringIO(), io.BytesIO()
     csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
@@ -424,7 +428,7 @@ def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
             os.replace(folder / ".partial", folder / name)
 
 
-def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+def plot(folder: Path, config: Config, rows: list[Row]) -> None:
     axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
     for name, style in {"train_return": "-", "eval_return": ".-"}.items():
         points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
@@ -434,14 +438,14 @@ def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
     with blame(f"cannot save to {folder}"):
         axes.figure.savefig(folder / "curve.png")
         for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
-            draw(folder, config, rows, state)
+            draw(folder, rows)
 
 
 def load(folder: str | Path) -> tuple[Config, State]:
     with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
         settings = json.loads(path.read_bytes())
         require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
-        config = Config(**settings)
+        config = Config(**{name: x for name, x in settings.items() if name != "file"})
     with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
         state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
     require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
@@ -486,13 +490,13 @@ def run(config: Config) -> Path:
                 show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
                 show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
             if row["seconds"] >= next_plot:
-                plot(folder, config, rows, state)
+                plot(folder, config, rows)
                 next_plot = row["seconds"] + 20
     finally:
         bar.close()
         if state:
             save(folder, config, rows, state)
-            plot(folder, config, rows, state)
+            plot(folder, config, rows)
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.4", "tqdm", "tyro>=1",
+#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.6", "tqdm", "tyro>=1",
 # ]
 # ///
 """Proximal Policy Optimization: reuse each batch for many steps, without moving the policy far.
@@ -144,7 +144,9 @@ def kl_divergence(old: Tensor, old_log_std: Any, new: Tensor, log_std: Tensor | 
 
 def next_beta(beta: float, kl: float, target: float) -> float:
     """Eq. (5)."""
-    return beta / 2 if kl < target / 1.5 else beta * 2 if kl > target * 1.5 else beta
+    if kl < target / 1.5:
+        return beta / 2
+    return beta * 2 if kl > target * 1.5 else beta
 
 
 def entropy(outputs: Tensor, log_std: Tensor | None) -> Tensor:
@@ -251,7 +253,7 @@ class Step(NamedTuple):
     total: Any  # the episode's return so far
 
 
-def rollout(env: "FlatEnv", policy: Policy, seed: int) -> Iterator[Step]:
+def rollout(env: "FlatEnv", policy: Policy, seed: Any) -> Iterator[Step]:
     """One episode, played a step at a time as it is asked for."""
     obs, total, done = env.reset(seed), 0.0, False
     while not done:
@@ -268,6 +270,14 @@ def stack(steps: Iterable[Step]) -> Step:
 
 def tensor(array: Array) -> Tensor:
     return torch.tensor(array, dtype=torch.float32)
+
+
+def scale_rewards(batch: Step, return_stats: Array, gamma: float) -> tuple[Step, Array]:
+    """Divide rewards by the running spread of the reward to go, which is GAE at V = 0 and λ = 1."""
+    zeros = np.zeros(len(batch.reward))
+    to_go = gae(batch, zeros, zeros, gamma, 1.0)
+    return_stats = merge_stats(return_stats, sample_stats(to_go[:, None]))
+    return batch._replace(reward=batch.reward / whitening(return_stats)[1]), return_stats
 
 
 def improve(
@@ -320,7 +330,8 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
     obs_stats, return_stats, beta = state["obs_stats"], state["return_stats"], float(state["beta"])
     optimizer = torch.optim.Adam(agent.parameters(), config.step_size, eps=1e-5, fused=True)
 
-    def experience() -> Iterator[Step]:  # an episode runs on across batches, on the newest policy
+    def experience() -> Iterator[Step]:
+        """Episodes run on across batches, so each step looks up the `policy` last set below."""
         while True:
             yield from rollout(env, lambda obs: policy(obs), rng.integers(2**31))
 
@@ -330,23 +341,19 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         batch = stack(islice(stream, config.batch_steps))
 
         if config.scale_rewards:
-            to_go = gae(batch, np.zeros(1), np.zeros(1), config.gamma, lam=1)  # with V = 0
-            return_stats = merge_stats(return_stats, sample_stats(to_go[:, None]))
-            batch = batch._replace(reward=batch.reward / whitening(return_stats)[1])
+            batch, return_stats = scale_rewards(batch, return_stats, config.gamma)
         # The statistics are those that the batch was played with, so that every ρ starts at 1.
         whiten = whitener(obs_stats, config.normalize)
         obs, next_obs = tensor(whiten(batch.obs)), tensor(whiten(batch.next_obs))
         with torch.no_grad():
             values, next_values = agent.critic(obs), agent.critic(next_obs)
-        advantages = tensor(
-            gae(batch, values.numpy(), next_values.numpy(), config.gamma, config.lam)
-        )
-        targets = values + advantages
+        advantages = gae(batch, values.numpy(), next_values.numpy(), config.gamma, config.lam)
+        targets = values + tensor(advantages)
 
         if config.anneal:
             left = 1 - int(progress.state["steps"]) / config.steps
             optimizer.param_groups[0]["lr"] = config.step_size * left
-        data = [obs, tensor(batch.action), advantages, targets]
+        data = [obs, tensor(batch.action), tensor(advantages), targets]
         log = improve(config, agent, optimizer, data, beta, rng)
         log["explained_variance"] = explained_variance(values, targets)
         if config.objective == "kl":  # bounded, so that β can come back after a long calm
@@ -358,7 +365,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         yield progress.record(state, returns, config.batch_steps, **log)
 
 
-# Bookkeeping that every script shares. The algorithm is all above this line.
+# The algorithm ends here. Evaluation and bookkeeping follow.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
@@ -419,12 +426,13 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def blame(cause: str, source: str = "") -> Iterator[None]:
-    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    """Report an error as the user's mistake, unless it came through a file outside `source`."""
     try:
         yield
     except Exception as error:
-        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
-        require(not re.search(source, origin), f"{cause}: {error}")
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        files = {frame.filename for frame in frames} - {main.__code__.co_filename}
+        require(any(not re.search(source, file) for file in files), f"{cause}: {error}")
         raise
 
 
@@ -438,7 +446,7 @@ class FlatEnv:
             import_module("mujoco").set_mju_user_warning(warnings.warn)
         with blame("--env-kwargs is not a JSON object"):
             kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
-        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib|functools"):
             env: Any = gym.make(config.env, **kwargs)
             self.obs_size = gym.spaces.flatdim(env.observation_space)
         self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
@@ -463,6 +471,7 @@ class FlatEnv:
         if self.discrete:
             return int(self.space.start) + int(action.argmax())
         action = (self.centre + self.radius * action).clip(self.low, self.high)
+        action = action if self.space.dtype.kind == "f" else action.round()
         return action.astype(self.space.dtype).reshape(self.space.shape)
 
     def reset(self, seed: int) -> Array:
@@ -495,7 +504,8 @@ def preset(env: str = Config.env, **overrides: Any) -> Config:
 
 
 def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
-    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    file = Path(globals().get("__file__", NAME)).stem  # tells an edited copy from the original
+    settings = {"script": NAME, "file": file} | vars(config) | {"out": None, "resume": None}
     text = json.dumps(settings, indent=2, default=np.generic.item)
     log, arrays = io.StringIO(), io.BytesIO()
     csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
@@ -512,7 +522,7 @@ def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
             os.replace(folder / ".partial", folder / name)
 
 
-def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+def plot(folder: Path, config: Config, rows: list[Row]) -> None:
     axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
     for name, style in {"train_return": "-", "eval_return": ".-"}.items():
         points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
@@ -522,14 +532,14 @@ def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
     with blame(f"cannot save to {folder}"):
         axes.figure.savefig(folder / "curve.png")
         for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
-            draw(folder, config, rows, state)
+            draw(folder, rows)
 
 
 def load(folder: str | Path) -> tuple[Config, State]:
     with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
         settings = json.loads(path.read_bytes())
         require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
-        config = Config(**settings)
+        config = Config(**{name: x for name, x in settings.items() if name != "file"})
     with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
         state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
     require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
@@ -574,13 +584,13 @@ def run(config: Config) -> Path:
                 show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
                 show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
             if row["seconds"] >= next_plot:
-                plot(folder, config, rows, state)
+                plot(folder, config, rows)
                 next_plot = row["seconds"] + 20
     finally:
         bar.close()
         if state:
             save(folder, config, rows, state)
-            plot(folder, config, rows, state)
+            plot(folder, config, rows)
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.4", "tqdm", "tyro>=1",
+#     "gymnasium[mujoco]>=1.2,<2", "matplotlib", "numpy>=2", "torch>=2.6", "tqdm", "tyro>=1",
 # ]
 # ///
 """REINFORCE: make each action more likely in proportion to the return that followed it.
@@ -207,7 +207,7 @@ class Step(NamedTuple):
     total: Any  # the episode's return so far
 
 
-def rollout(env: "FlatEnv", policy: Policy, seed: int) -> Iterator[Step]:
+def rollout(env: "FlatEnv", policy: Policy, seed: Any) -> Iterator[Step]:
     """One episode, played a step at a time as it is asked for."""
     obs, total, done = env.reset(seed), 0.0, False
     while not done:
@@ -233,7 +233,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
     state = state or agent.arrays() | {"w": np.zeros(2 * env.obs_size + 4)}
     progress = Progress(config, state)
     w, temperature = state["w"], config.temperature if env.discrete else 1.0
-    weights = [x for name, x in agent.named_parameters() if not name.startswith("critic")]
+    weights: Any = [x for name, x in agent.named_parameters() if not name.startswith("critic")]
     optimizer = torch.optim.Adam(weights, config.step_size)
     critic_optimizer = torch.optim.Adam(agent.critic.parameters(), config.critic_step_size)
 
@@ -255,7 +255,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         with torch.no_grad():
             log: Row = {"entropy": float(entropy(outputs, agent.log_std))}
             log["explained_variance"] = explained_variance(baselines, returns)
-            log["gradient_norm"] = float(nn.utils.clip_grad_norm_(weights, math.inf))  # no clip
+            log["gradient_norm"] = float(nn.utils.get_total_norm([x.grad for x in weights]))
         optimizer.step()
 
         if config.baseline == "linear":
@@ -270,7 +270,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         yield progress.record(state, [e.total[-1] for e in episodes], len(obs), **log)
 
 
-# Bookkeeping that every script shares. The algorithm is all above this line.
+# The algorithm ends here. Evaluation and bookkeeping follow.
 def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     """The mean undiscounted return of whole episodes, one for each seed."""
     return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
@@ -331,12 +331,13 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def blame(cause: str, source: str = "") -> Iterator[None]:
-    """Report an error as the user's mistake, if it arose in a file whose path matches `source`."""
+    """Report an error as the user's mistake, unless it came through a file outside `source`."""
     try:
         yield
     except Exception as error:
-        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1].filename
-        require(not re.search(source, origin), f"{cause}: {error}")
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        files = {frame.filename for frame in frames} - {main.__code__.co_filename}
+        require(any(not re.search(source, file) for file in files), f"{cause}: {error}")
         raise
 
 
@@ -350,7 +351,7 @@ class FlatEnv:
             import_module("mujoco").set_mju_user_warning(warnings.warn)
         with blame("--env-kwargs is not a JSON object"):
             kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
-        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib|functools"):
             env: Any = gym.make(config.env, **kwargs)
             self.obs_size = gym.spaces.flatdim(env.observation_space)
         self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
@@ -375,6 +376,7 @@ class FlatEnv:
         if self.discrete:
             return int(self.space.start) + int(action.argmax())
         action = (self.centre + self.radius * action).clip(self.low, self.high)
+        action = action if self.space.dtype.kind == "f" else action.round()
         return action.astype(self.space.dtype).reshape(self.space.shape)
 
     def reset(self, seed: int) -> Array:
@@ -407,7 +409,8 @@ def preset(env: str = Config.env, **overrides: Any) -> Config:
 
 
 def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
-    settings = {"script": NAME} | vars(config) | {"out": None, "resume": None}
+    file = Path(globals().get("__file__", NAME)).stem  # tells an edited copy from the original
+    settings = {"script": NAME, "file": file} | vars(config) | {"out": None, "resume": None}
     text = json.dumps(settings, indent=2, default=np.generic.item)
     log, arrays = io.StringIO(), io.BytesIO()
     csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
@@ -424,7 +427,7 @@ def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
             os.replace(folder / ".partial", folder / name)
 
 
-def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+def plot(folder: Path, config: Config, rows: list[Row]) -> None:
     axes = import_module("matplotlib.figure").Figure(layout="constrained").subplots()
     for name, style in {"train_return": "-", "eval_return": ".-"}.items():
         points = [(row["steps"], row[name]) for row in rows if row[name] not in (None, "")]
@@ -434,14 +437,14 @@ def plot(folder: Path, config: Config, rows: list[Row], state: State) -> None:
     with blame(f"cannot save to {folder}"):
         axes.figure.savefig(folder / "curve.png")
         for draw in globals().get("PLOTS", []):  # a script's own pictures, if it has any
-            draw(folder, config, rows, state)
+            draw(folder, rows)
 
 
 def load(folder: str | Path) -> tuple[Config, State]:
     with blame(f"cannot use {(path := Path(folder, 'config.json'))}"):
         settings = json.loads(path.read_bytes())
         require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
-        config = Config(**settings)
+        config = Config(**{name: x for name, x in settings.items() if name != "file"})
     with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
         state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
     require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
@@ -486,13 +489,13 @@ def run(config: Config) -> Path:
                 show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
                 show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
             if row["seconds"] >= next_plot:
-                plot(folder, config, rows, state)
+                plot(folder, config, rows)
                 next_plot = row["seconds"] + 20
     finally:
         bar.close()
         if state:
             save(folder, config, rows, state)
-            plot(folder, config, rows, state)
+            plot(folder, config, rows)
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
     score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)

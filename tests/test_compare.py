@@ -63,6 +63,13 @@ def test_a_short_run_drops_out_unless_it_met_its_goal(goal, median):
     close([grid, quartiles[1]], [[100, 200, 300], median])
 
 
+def test_an_edited_copy_is_its_own_group_and_a_repeated_seed_is_pointed_out(command):
+    for name, file in zip("abc", ["ars", "ars", "my_ars"]):
+        make_run(name, [1, 1, 1], file=file, seed=0)
+    out, _ = command("a", "b", "c")
+    assert "| ars file=ars | 2 (1 repeated) |" in out and "| ars file=my_ars | 1 |" in out
+
+
 def test_bootstrap_interval_of_a_large_sample():
     scores = np.random.default_rng(1).normal(size=400)
     low, high = compare.bootstrap(list(scores))

@@ -105,6 +105,11 @@ def test_box_actions_are_scaled_to_their_range(script):
         close(env.act(np.full(2, output)), action)
 
 
+def test_an_integer_box_rounds_to_the_nearest(script):
+    env = script.FlatEnv(script.Config("Shaped-v0", {"acts": "integer"}))
+    close(env.act(np.array([0.9, -0.7])), [5, 1])
+
+
 def test_learns_an_off_centre_optimum(script):
     steps = {"ddpg_quadcopter": 1500, "erl": 2500}.get(script.NAME, 5000)
     config = quick(script, "Lopsided-v0", steps=steps, eval_every=100, goal=-0.01)
@@ -176,7 +181,9 @@ def test_nan_blames_the_environment_and_keeps_the_last_checkpoint(script, fault)
 def test_run_folder_and_resume(script):
     folder = script.run(quick(script, "Follow-v0", out=Path("my runs/café"), eval_every=1))
     settings = json.loads((folder / "config.json").read_text(), parse_constant=pytest.fail)
-    assert settings.keys() == {"script", *vars(script.Config())} and settings["goal"] == np.inf
+    assert (
+        settings.keys() == {"script", "file", *vars(script.Config())} and settings["goal"] == np.inf
+    )
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
     before, state = read_log(folder), dict(np.load(folder / "checkpoint.npz", allow_pickle=False))
     assert state["format_version"] == 1 and state["iteration"] == len(before)

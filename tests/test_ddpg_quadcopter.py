@@ -120,11 +120,12 @@ def test_a_crash_terminates_a_time_out_truncates_and_flying_pays_more():
     assert crash[:3] == (0, True, False) and min(step[0] for step in falling) > 0
     resting = outcome(OFF, init_pose=[0] * 6, target_pos=[3, 0, 4], runtime=30)
     assert len(resting) == 1500 and resting[-1][1:] == (False, True, {"distance": 5})
+    assert outcome([-1, -1, -1, -0.5], init_pose=[0] * 6)[-1][1:3] == (False, True)  # stays parked
     assert outcome(OFF, init_pose=[0, 0, 0, 2, 0, 0])[0][1]  # upside down on the ground
 
 
 @pytest.mark.parametrize(
-    "bad", [{"init_pose": [1, 2]}, {"target_pos": "up"}, {"target_pos": [0, 0, -1]}, {"runtime": 0}]
+    "bad", [{"init_pose": [1, 2]}, {"target_pos": None}, {"target_pos": [0, 0, -1]}, {"runtime": 0}]
 )
 def test_bad_keywords_are_named(bad):
     with pytest.raises(gym.error.Error, match=next(iter(bad))):

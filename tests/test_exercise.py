@@ -13,7 +13,7 @@ MISTAKES = {
             ("perturb", "rng.standard_normal(", "rng.random("),
             ("discounted_return", "np.arange(len(rewards))", "np.arange(len(rewards))[::-1]"),
             ("climb", "scores.max() >= score", "scores.max() > score"),
-            ("next_sigma", "0.5 if improved else 2.0", "2.0 if improved else 0.5"),
+            ("next_sigma", "sigma / 2 if improved", "sigma / 2 if not improved"),
         ]
     ],
     "ars": [
@@ -30,7 +30,7 @@ MISTAKES = {
             ("z_scores", "np.ptp(returns) == 0", "False"),
             ("es_gradient", "(plus - minus) * noise", "plus * noise"),
             ("descent_gradient", "-gradient + l2 * theta", "-gradient - l2 * theta"),
-            ("adam_step", " / (1 - 0.9**t)", ""),
+            ("adam_step", "m / (1 - 0.9**t)", "m"),
         ]
     ],
     "reinforce": [
@@ -47,7 +47,7 @@ MISTAKES = {
             ("gae", "where(batch.terminated,", "where(batch.terminated | batch.truncated,"),
             ("clipped_loss", "-torch.min(", "-torch.max("),
             ("penalised_loss", "beta * kl -", "beta * kl.detach() -"),
-            ("next_beta", "beta / 2 if", "beta * 2 if"),
+            ("next_beta", "return beta / 2", "return beta * 2"),
         ],
         [
             ("gae", "~(batch.terminated | batch.truncated)", "~batch.terminated"),

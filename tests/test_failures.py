@@ -73,7 +73,9 @@ def test_ray_not_installed(refusal, monkeypatch):
     assert "--pool ray" in refusal("--env", "Toy-v0", "--pool", "ray")
 
 
-@pytest.mark.parametrize(("fault", "error"), [("init", TypeError), ("raise", OSError)])
+@pytest.mark.parametrize(
+    ("fault", "error"), [("init", TypeError), ("space", ValueError), ("raise", OSError)]
+)
 def test_an_error_in_the_users_environment_keeps_its_traceback(monkeypatch, fault, error):
     flags = ["--env", "Faulty-v0", "--env-kwargs", json.dumps({"fault": fault})]
     monkeypatch.setattr(sys, "argv", ["ars.py", *flags])

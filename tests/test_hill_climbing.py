@@ -41,7 +41,7 @@ def test_noise_schedules():
         ("fixed", 0.5, False, 0.5),
         ("annealed", 0.5, True, 0.45),
         ("annealed", 0.5, False, 0.45),
-        ("annealed", 0.1, False, 0.1),
+        ("annealed", 0.1, False, 0.09),
         ("adaptive", 0.5, True, 0.25),
         ("adaptive", 0.5, False, 1.0),
         ("adaptive", 0.15, True, 0.1),

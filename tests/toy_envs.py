@@ -161,6 +161,8 @@ class Faulty(Follow):
         super().__init__(**settings)
         if self.fault == "init":
             len(5)
+        if self.fault == "space":
+            spaces.Box(np.zeros(3), np.ones(2))
 
     def step(self, action):
         obs, reward, *rest = super().step(action)

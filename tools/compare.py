@@ -53,8 +53,6 @@ class Run:
 
 
 def number(cell: str, name: str, line: int) -> float:
-    if not cell.strip() and name in RETURNS:
-        return math.nan
     try:
         return float(cell)
     except ValueError:
@@ -162,7 +160,7 @@ def draw(groups: dict[str, dict[str, list[Run]]], xs: list[str], y: str) -> Figu
         for label, runs in groups[task].items():
             grid, (low, median, high) = quartiles(runs, x, y)
             colour, dash, marker = styles[label]
-            style = {"color": colour, "linestyle": dash, "marker": marker, "markersize": 5}
+            style: Any = {"color": colour, "linestyle": dash, "marker": marker, "markersize": 5}
             every = 0.15 if len(grid) > 1 else 1
             axes.plot(grid, median, label=f"{label} (n={len(runs)})", markevery=every, **style)
             axes.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
@@ -172,7 +170,7 @@ def draw(groups: dict[str, dict[str, list[Run]]], xs: list[str], y: str) -> Figu
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         across = 2 if max(map(len, groups[task])) < 28 else 1
-        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": across}
+        below: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": across}
         axes.legend(fontsize=8, handlelength=3.5, frameon=False, **below)
     return figure
 
@@ -194,6 +192,8 @@ def table(groups: dict[str, dict[str, list[Run]]]) -> str:
             interval = "{:.2f} to {:.2f}".format(*bootstrap(scores)) if len(runs) > 1 else "n/a"
             unfinished = sum(not run.finished for run in runs)
             seeds = f"{len(runs)}" + f" ({unfinished} unfinished)" * bool(unfinished)
+            repeats = len(runs) - len({run.config.get("seed") for run in runs})
+            seeds += f" ({repeats} repeated)" * bool(repeats)
             steps = [int(run.log["steps"][-1]) for run in runs]
             span = " to ".join(f"{n:,}" for n in sorted({min(steps), max(steps)}))
             evaluations = [run.log["eval_return"] for run in runs]

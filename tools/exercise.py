@@ -53,7 +53,7 @@ def main() -> None:
         parser.error("--timeout must be above 0")
 
     if args.check:
-        marker = [sys.executable, ROOT / "tools/marker.py", args.script, args.check]
+        marker = [sys.executable, str(ROOT / "tools/marker.py"), args.script, args.check]
         try:
             result = subprocess.run(
                 [*marker, str(args.timeout)], timeout=PATIENCE + 10 * args.timeout

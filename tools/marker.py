@@ -8,7 +8,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import is_dataclass
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -50,8 +49,8 @@ def describe(error: BaseException, path: Path) -> str:
 
 
 def show(value: Any) -> str:
-    if is_dataclass(value):  # a Config: only what differs from the defaults
-        defaults = vars(type(value)())  # type: ignore[operator]
+    if type(value).__name__ == "Config":  # only what differs from the defaults
+        defaults = vars(type(value)())
         return f"Config({ ({k: x for k, x in vars(value).items() if defaults[k] != x}) })"
     if isinstance(value, np.random.Generator) or callable(value) or hasattr(value, "np_random"):
         return type(value).__name__

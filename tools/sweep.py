@@ -30,9 +30,10 @@ def script_path(name: str) -> Path:
 
 
 def run_folder(out: Path, script: Path, flags: list[str], seed: int) -> Path:
-    """A readable name, with a hash that keeps different flags in different folders."""
+    """A readable name, with a hash that keeps different flags and files in different folders."""
     words = re.sub(r"[^\w.]+", "-", " ".join([script.stem, *flags]))[:70].strip("-")
-    return out / f"{words}-{hashlib.sha256(repr(flags).encode()).hexdigest()[:6]}-seed{seed}"
+    key = flags if script.parent == ROOT else [str(script.resolve()), *flags]
+    return out / f"{words}-{hashlib.sha256(repr(key).encode()).hexdigest()[:6]}-seed{seed}"
 
 
 def finished(folder: Path) -> bool:

@@ -42,7 +42,7 @@ def synced(text: str) -> str:
     """A script's text with every copy brought up to date."""
     own = definitions(text)
     masters = MASTERS | STEP_MASTERS if "Step" in own else MASTERS
-    wanted = {}
+    wanted: dict[str, str] = {}
     for file, names in masters.items():
         master = definitions((ROOT / file).read_text(encoding="utf-8"))
         wanted |= {name: master[name] for name in names.split() if name in own}

@@ -28,12 +28,15 @@ NO_DISPLAY = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {
 def find_script(run: Path) -> Path:
     """The shipped script that a run names. Runs get swapped, so the name is not trusted."""
     try:
-        name = str(json.loads((run / "config.json").read_bytes())["script"])
+        settings = json.loads((run / "config.json").read_bytes())
+        name = str(settings["script"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         sys.exit(f"Stopped: missing or damaged {run / 'config.json'}: {error}")
     path = ROOT / f"{name}.py"
     if not (name.isidentifier() and path.is_file() and b"def load_policy(" in path.read_bytes()):
         sys.exit(f"Stopped: {name} is not a shipped script. Give its file with --script.")
+    if (file := settings.get("file", name)) != name:
+        print(f"Playing with {name}.py. If your {file}.py changed the policy, give it as --script.")
     return path
 
 
