@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent  # the checkout, or site-packages once installed
-GIF_WIDTH, GIF_FPS, GIF_FRAMES = 440, 12, 600
+GIF_WIDTH, GIF_FPS, GIF_SECONDS = 440, 12, 10  # seconds of each episode: drawing offscreen is slow
 PROBE = [sys.executable, "-c", "import mujoco as m; m.Renderer(m.MjSpec().compile()).close()"]
 NO_DISPLAY = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {
     name for name, value in os.environ.items() if value
@@ -78,6 +78,13 @@ def play(env: Any, policy: Callable[[Any], Any], show: Callable[[int], None]) ->
     return total
 
 
+def follow(task: Any) -> None:
+    """Keep MuJoCo's free camera within a metre of the robot, which would otherwise leave it."""
+    if viewer := getattr(getattr(task, "mujoco_renderer", None), "viewer", None):
+        robot = task.data.subtree_com[0, :2]
+        viewer.cam.lookat[:2] = viewer.cam.lookat[:2].clip(robot - 1, robot + 1)
+
+
 def render_mode(env: Any, gif: Path | None) -> str | None:
     modes = env.metadata.get("render_modes", [])
     if gif and "rgb_array" not in modes:
@@ -107,7 +114,8 @@ def watch(run: Path, script: Any, episodes: int, gif: Path | None) -> None:
     stride, frames = max(1, round(fps / GIF_FPS)), list[Image.Image]()
 
     def record(step: int) -> None:
-        if gif and step % stride == 0 and len(frames) < GIF_FRAMES:
+        follow(env.unwrapped)
+        if gif and step % stride == 0 and step < GIF_SECONDS * fps:
             frame = Image.fromarray(env.render())
             frame.thumbnail((GIF_WIDTH, GIF_WIDTH))
             frames.append(frame)
@@ -120,7 +128,7 @@ def watch(run: Path, script: Any, episodes: int, gif: Path | None) -> None:
             gif.parent.mkdir(parents=True, exist_ok=True)
             timing = {"duration": 1000 * stride / fps, "loop": 0}
             frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], **timing)
-        print(f"Wrote {gif}" + f", cut at {GIF_FRAMES} frames" * (len(frames) == GIF_FRAMES))
+        print(f"Wrote {gif}, with up to {GIF_SECONDS} s of each episode")
 
 
 def main() -> None:
