@@ -259,8 +259,9 @@ class Quadcopter(gym.Env):
         axes.plot(*np.transpose(self.path), label="path")
         for arm in self.arm * rotation(self.state[6:10]).T[:2]:
             axes.plot(*np.transpose([self.path[-1] - arm, self.path[-1] + arm]), "ko-", ms=4)
-        reach = max(1, abs(np.array(self.path) - self.target).max())
-        x, y, z = self.target[:, None] + [-reach, reach]
+        centre = (self.path[0] + self.target) / 2
+        reach = max(1, abs(np.array(self.path) - centre).max() + self.arm)
+        x, y, z = centre[:, None] + [-reach, reach]
         axes.set(xlim=x, ylim=y, zlim=z.clip(0), xlabel="x (m)", ylabel="y (m)", zlabel="z (m)")
         axes.locator_params(nbins=4)
         axes.legend(loc="upper left", title=f"{(len(self.path) - 1) * self.dt:.1f} s")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
-SWIMMER = {"env": "Swimmer-v4", "steps": 100_000}
+SWIMMER = {"env": "Swimmer-v4", "steps": 64_000}
 HOPPER = {"env": "Hopper-v4", "steps": 20_480, "batch_steps": 2048, "minibatch": 64, "epochs": 10}
 OURS = {
     "ars-thread": ("ars", SWIMMER | {"pool": "thread"}),
@@ -19,7 +19,7 @@ OURS = {
     "ppo": ("ppo", HOPPER),
     "ddpg": ("ddpg_quadcopter", {"env": "Pendulum-v1", "steps": 40_000}),
 }
-PEERS = {"sb3-ars": 24_000, "sb3-ppo": 10_240, "sb3-ddpg": 6000, "sb3-td3": 2000}  # steps timed
+PEERS = {"sb3-ars": 16_000, "sb3-ppo": 8192, "sb3-ddpg": 3000, "sb3-td3": 2000}  # steps timed
 PAIRS = {
     "speed-ars-thread": ("ars-thread", "sb3-ars"),
     "speed-ars-process": ("ars-process", "sb3-ars"),

@@ -78,11 +78,13 @@ def play(env: Any, policy: Callable[[Any], Any], show: Callable[[int], None]) ->
     return total
 
 
-def follow(task: Any) -> None:
+def follow(task: Any, step: int) -> None:
     """Keep MuJoCo's free camera within a metre of the robot, which would otherwise leave it."""
     if viewer := getattr(getattr(task, "mujoco_renderer", None), "viewer", None):
         robot = task.data.subtree_com[0, :2]
         viewer.cam.lookat[:2] = viewer.cam.lookat[:2].clip(robot - 1, robot + 1)
+        if step == 0:  # a window opens too close
+            viewer.cam.distance = max(viewer.cam.distance, 4)
 
 
 def render_mode(env: Any, gif: Path | None) -> str | None:
@@ -114,14 +116,14 @@ def watch(run: Path, script: Any, episodes: int, gif: Path | None) -> None:
     stride, frames = max(1, round(fps / GIF_FPS)), list[Image.Image]()
 
     def record(step: int) -> None:
-        follow(env.unwrapped)
+        follow(env.unwrapped, step)
         if gif and step % stride == 0 and step < GIF_SECONDS * fps:
             frame = Image.fromarray(env.render())
             frame.thumbnail((GIF_WIDTH, GIF_WIDTH))
             frames.append(frame)
 
-    returns = [play(env, policy, record) for _ in range(episodes)]
-    env.close()
+    with env:
+        returns = [play(env, policy, record) for _ in range(episodes)]
     print(f"Score: {np.mean(returns):.2f} on {episodes} fresh episode{'s' * (episodes > 1)}")
     if gif:
         with script.blame(f"cannot write {gif}"):
