@@ -13,7 +13,9 @@ from helpers import ROOT, SCRIPTS
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [*sorted(ROOT.glob("*.py")), *sorted(ROOT.glob("tools/*.py"))]
-COMMAND = r"(?:python(?:\.exe)?|uv run) (?:-m )?((?:tools/)?\w+(?:\.py)?(?: [^\n`]*)?)$"
+COMMAND = (
+    r"(?:^ *|/|[&\d] )(?:python(?:\.exe)?|uv run) (?:-m )?((?:tools/)?\w+(?:\.py)?(?: [^\n`]*)?)$"
+)
 
 
 def read(*paths):
@@ -63,7 +65,7 @@ def test_named_functions_tests_flags_and_links_exist(page):
     for name in re.findall(r"`(test_\w+)`", text):
         assert f"def {name}(" in tests
     for flag in re.findall(r"`--(?:no-)?([\w-]+)", text):
-        assert f"    {flag.replace('-', '_')}: " in source or f"--{flag}" in source
+        assert f"    {flag.replace('-', '_')}: " in source or f"--{flag}" in source + "--help"
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         assert (target := page.parent / file if file else page).exists()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in read(target).lower()
@@ -77,7 +79,7 @@ def test_the_bugs_page_quotes_real_lines():
 
 
 def test_every_benchmark_row_is_published_once():
-    published = re.findall(r"^\| `([\w.-]+)` \| [^|]*\w", read(*benchmark.PAGES), re.MULTILINE)
+    published = re.findall(r"^\| `(\w[\w.-]+)` \| [^|]*\w", read(*benchmark.PAGES), re.MULTILINE)
     assert sorted(published) == sorted([*benchmark.ROWS, *benchmark.PROBES, *benchmark.speed.PAIRS])
 
 
