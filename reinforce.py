@@ -230,9 +230,9 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
     """REINFORCE with a baseline. Yields the log's row and the state after each iteration."""
     env = FlatEnv(config)
     agent = Agent(config, env, state)
-    state = state or agent.arrays() | {"w": np.zeros(2 * env.obs_size + 4)}
+    state = state or agent.arrays() | {"w": np.zeros(2 * env.obs_size + 4), "span": np.zeros(2)}
     progress = Progress(config, state)
-    w, temperature = state["w"], config.temperature if env.discrete else 1.0
+    w, span, temperature = state["w"], state["span"], config.temperature if env.discrete else 1.0
     weights: Any = [x for name, x in agent.named_parameters() if not name.startswith("critic")]
     optimizer = torch.optim.Adam(weights, config.step_size)
     critic_optimizer = torch.optim.Adam(agent.critic.parameters(), config.critic_step_size)
@@ -246,8 +246,9 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
         returns = tensor(np.concatenate([reward_to_go(e.reward, config.gamma) for e in episodes]))
         features = np.concatenate([baseline_features(e.obs) for e in episodes])
 
-        # With no baseline, w is never fitted and stays 0.
-        baselines = agent.critic(obs) if config.baseline == "learned" else tensor(features @ w)
+        # t³ runs wild on an episode longer than the last batch's, so stay within its returns.
+        linear = tensor((features @ w).clip(*span))  # with no baseline, this stays 0
+        baselines = agent.critic(obs) if config.baseline == "learned" else linear
         outputs = agent.actor(obs) / temperature
         log_probs = log_prob(outputs, agent.log_std, actions)
         optimizer.zero_grad()
@@ -260,13 +261,14 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
 
         if config.baseline == "linear":
             w = fit_baseline(features, returns.numpy())
+            span = np.array([returns.min(), returns.max()])
         elif config.baseline == "learned":
             for _ in range(config.critic_epochs):
                 critic_optimizer.zero_grad()
                 nn.functional.mse_loss(agent.critic(obs), returns).backward()
                 critic_optimizer.step()
 
-        state = agent.arrays() | {"w": w}
+        state = agent.arrays() | {"w": w, "span": span}
         yield progress.record(state, [e.total[-1] for e in episodes], len(obs), **log)
 
 

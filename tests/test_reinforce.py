@@ -117,6 +117,13 @@ def test_a_baseline_is_fitted_after_it_is_used():
     assert linear["w"].any() and not none["w"].any()
 
 
+def test_the_linear_baseline_stays_within_the_returns_it_was_fitted_to():
+    config = reinforce.preset("CartPole-v1")
+    _, state = next(reinforce.train(config))
+    row, _ = next(reinforce.train(config, state | {"w": 1e6 * state["w"]}))
+    assert row["explained_variance"] > -20
+
+
 def test_temperature_divides_the_logits():
     state = final_state(reinforce, "CartPole-v1", steps=1)
     env, obs = reinforce.FlatEnv(reinforce.Config()), np.ones(4)

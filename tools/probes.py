@@ -33,7 +33,8 @@ def gradient_variance(baseline: str) -> list[str]:
             )
             obs, actions = script.tensor(episode.obs), script.tensor(episode.action)
             returns = script.tensor(script.reward_to_go(episode.reward, config.gamma))
-            linear = script.tensor(script.baseline_features(episode.obs) @ state["w"])
+            linear = script.baseline_features(episode.obs) @ state["w"]
+            linear = script.tensor(linear.clip(*state["span"]))
             for b in [0 * returns, linear if baseline == "linear" else agent.critic(obs)]:
                 loss = script.reinforce_loss(
                     script.log_prob(agent.actor(obs), None, actions), returns, b, 1

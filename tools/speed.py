@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
-SWIMMER = {"env": "Swimmer-v4", "steps": 64_000}
+SWIMMER = {"env": "Swimmer-v4", "steps": 160_000}
 HOPPER = {"env": "Hopper-v4", "steps": 20_480, "batch_steps": 2048, "minibatch": 64, "epochs": 10}
 OURS = {
     "ars-thread": ("ars", SWIMMER | {"pool": "thread"}),
