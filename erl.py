@@ -96,6 +96,7 @@ class Config:
     eval_episodes: int = 10  # episodes in an evaluation
     out: Path | None = None  # the run folder; by default a fresh one under runs/
     resume: Path | None = None  # a run folder to carry on
+    layer_norm: bool = False  # in the critics, where it keeps Q from running away on unseen actions
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -200,12 +201,14 @@ def neuron_ids(sizes: list[int]) -> Array:
     return np.concatenate([np.tile(layer, n + 1) for layer, n in zip(neurons, sizes[:-1])])
 
 
-def forward(thetas: Tensor, sizes: list[int], x: Tensor) -> Tensor:
+def forward(thetas: Tensor, sizes: list[int], x: Tensor, layer_norm: bool = False) -> Tensor:
     """ReLU networks, one a row of `thetas`, on one batch or one each: (networks, N, outputs)."""
     parts = thetas.split([rows * m for n, m in pairwise(sizes) for rows in (n, 1)], dim=1)
     x = x.expand(thetas.shape[0], -1, -1)
     for i, (w, b) in enumerate(zip(parts[::2], parts[1::2])):
-        x = torch.baddbmm(b.unsqueeze(1), x.relu_() if i else x, w.view(-1, *sizes[i : i + 2]))
+        if i > 0:  # relu_policy is this network again, in numpy: edit both
+            x = torch.relu(torch.layer_norm(x, [sizes[i]]) if layer_norm else x)
+        x = torch.baddbmm(b.unsqueeze(1), x, w.view(-1, *sizes[i : i + 2]))
     return x
 
 
@@ -250,7 +253,8 @@ class Learner:
         return forward(actor, self.actor_sizes, obs)[0].tanh()
 
     def q(self, critics: Tensor, obs: Tensor, action: Tensor) -> Tensor:
-        return forward(critics, self.critic_sizes, torch.cat([obs, action], 1)).squeeze(2)
+        x = torch.cat([obs, action], 1)
+        return forward(critics, self.critic_sizes, x, self.config.layer_norm).squeeze(2)
 
     def update(self, batch: list[Array], rng: np.random.Generator) -> float:
         """One step for the critics, and for TD3 every other time, the actor. Gives their loss."""

@@ -103,6 +103,7 @@ class Config:
     eval_episodes: int = 10  # episodes in an evaluation
     out: Path | None = None  # the run folder; by default a fresh one under runs/
     resume: Path | None = None  # a run folder to carry on
+    layer_norm: bool = False  # in the critics, where it keeps Q from running away on unseen actions
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -230,12 +231,14 @@ def neuron_ids(sizes: list[int]) -> Array:
     return np.concatenate([np.tile(layer, n + 1) for layer, n in zip(neurons, sizes[:-1])])
 
 
-def forward(thetas: Tensor, sizes: list[int], x: Tensor) -> Tensor:
+def forward(thetas: Tensor, sizes: list[int], x: Tensor, layer_norm: bool = False) -> Tensor:
     """ReLU networks, one a row of `thetas`, on one batch or one each: (networks, N, outputs)."""
     parts = thetas.split([rows * m for n, m in pairwise(sizes) for rows in (n, 1)], dim=1)
     x = x.expand(thetas.shape[0], -1, -1)
     for i, (w, b) in enumerate(zip(parts[::2], parts[1::2])):
-        x = torch.baddbmm(b.unsqueeze(1), x.relu_() if i else x, w.view(-1, *sizes[i : i + 2]))
+        if i > 0:  # relu_policy is this network again, in numpy: edit both
+            x = torch.relu(torch.layer_norm(x, [sizes[i]]) if layer_norm else x)
+        x = torch.baddbmm(b.unsqueeze(1), x, w.view(-1, *sizes[i : i + 2]))
     return x
 
 
@@ -283,7 +286,8 @@ class Portfolio:
     def q(self, critics: Tensor, obs: Tensor, actions: Tensor) -> Tensor:
         """(twins, L, N) values, of actions that are (L, N, act) or the same for all."""
         x = torch.cat([part.expand(*critics.shape[:2], -1, -1) for part in (obs, actions)], -1)
-        return forward(critics.flatten(0, 1), self.critic_sizes, x.flatten(0, 1)).view(x.shape[:3])
+        thetas, inputs = critics.flatten(0, 1), x.flatten(0, 1)
+        return forward(thetas, self.critic_sizes, inputs, self.config.layer_norm).view(x.shape[:3])
 
     def update(self, batch: list[Array], rng: np.random.Generator) -> None:
         """One step for the critics, and every other time, the actors."""

@@ -5,12 +5,14 @@ In a whole run, tests with "ddpg" in their id are left to one test, which starts
 """
 
 import sys
+from importlib import import_module
 
+import exercise
 import helpers
 import pytest
 import toy_envs  # noqa: F401 (registers the environments)
 
-TORCH_FILES = ["test_reinforce.py", "test_ppo.py", "test_erl.py", "extras"]
+TORCH_FILES = ["test_reinforce.py", "test_ppo.py", "test_erl.py", "test_loops_torch.py", "extras"]
 
 
 def pytest_addoption(parser):
@@ -19,6 +21,17 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     return (config.getoption("--tensorflow") and collection_path.name in TORCH_FILES) or None
+
+
+def pytest_generate_tests(metafunc):
+    """Run an equation's test on each form that has that equation."""
+    if name := getattr(test := metafunc.function, "equation", None):
+        script, forms = metafunc.module.__name__.removeprefix("test_"), []
+        for kind, path in {"full": script, "short": f"minimal/{script}"}.items():
+            source = (helpers.ROOT / f"{path}.py").read_text(encoding="utf-8")
+            if test.only in (None, kind) and name in dict(exercise.equations(source)):
+                forms.append(path.replace("/", "."))
+        metafunc.parametrize("form", forms, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,3 +53,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(params=[x for x in helpers.SCRIPTS + helpers.EXTRAS if x not in helpers.OWN_TASKS])
 def script(request):
     return __import__(request.param)
+
+
+@pytest.fixture(scope="module")
+def form(request):
+    return import_module(request.param)

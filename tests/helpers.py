@@ -1,11 +1,16 @@
 """What the tests share."""
 
 import csv
+import inspect
 import os
 import subprocess
 import sys
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -29,17 +34,23 @@ ENVIRON = {name: value for name, value in os.environ.items() if "DISPLAY" not in
 ENVIRON |= {"PYTHONPATH": str(ROOT / "tests"), "PYTHONIOENCODING": "utf-8"}
 
 
-def equation(name):
-    """Mark a test as one that tools/exercise.py runs on a student's version of a function.
+def equation(name, only=None, extreme=False):
+    """Mark a test of one equation. It runs on both forms, and on a student's version of either.
 
-    Such a test takes no fixtures, judges with `close` or `holds`, and accepts any correct version.
+    Such a test takes the module as `form` and no other fixture, judges with `close` or `holds`,
+    and accepts any correct version. `only` is "short" or "full". An `extreme` test has numbers
+    that a correct formula may overflow on.
     """
 
     def mark(test):
-        test.equation = name
+        test.equation, test.only, test.extreme = name, only, extreme
         return test
 
     return mark
+
+
+def is_short(form):
+    return not hasattr(form, "FlatEnv")
 
 
 # The `script` fixture is each script that takes any task. With this mark, it is all of them.
@@ -87,3 +98,35 @@ def score(script, env, episodes=20, **options):
     task = script.FlatEnv(config)
     seeds = range(2**31, 2**31 + episodes)
     return script.evaluate(task, script.best_policy(config, task, state), seeds)
+
+
+def spy(monkeypatch, owner, name):
+    """A list that gains the arguments and the result of each call, as they were at the time."""
+    function, calls = getattr(owner, name), []
+
+    def kept(value):
+        return np.array(plain(value)) if hasattr(value, "shape") else value
+
+    def record(*args, **keywords):
+        given = inspect.signature(function).bind(*args, **keywords).arguments
+        calls.append(call := SimpleNamespace(**{key: kept(x) for key, x in given.items()}))
+        result = function(*args, **keywords)
+        call.result = kept(result)
+        return result
+
+    monkeypatch.setattr(owner, name, record)
+    return calls
+
+
+def iterate(form, env, iterations, env_kwargs=None, **settings):
+    """The first rows of either form on a registered task, each with its state or policy."""
+    if is_short(form):
+        run = form.train(gym.make(env, **env_kwargs or {}), form.Config(**settings))
+    else:
+        run = form.train(form.Config(env, env_kwargs or {}, eval_episodes=1, **settings))
+    with closing(run):
+        return list(islice(run, iterations))
+
+
+def both_forms(name):
+    return pytest.mark.parametrize("form", [name, f"minimal.{name}"], indirect=True)

@@ -2,7 +2,7 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from helpers import close, equation, final_state, score
+from helpers import both_forms, close, equation, final_state, score
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Regulator
@@ -11,38 +11,47 @@ import ars
 
 
 @equation("linear_policy")
-def test_policy_whitens_then_multiplies():
+def test_policy_whitens_then_multiplies(form):
     theta = np.array([[1.0, 2.0], [0.0, -1.0], [3.0, 0.0]])
-    policy = ars.linear_policy(theta, np.array([1.0, 10.0]), np.array([2.0, 5.0]))
+    policy = form.linear_policy(theta, np.array([1.0, 10.0]), np.array([2.0, 5.0]))
     for _ in range(2):  # the whitened observation is (2, -2)
         close(policy(np.array([5.0, 0.0])), [-2, 2, 6])
+    policy = form.linear_policy(np.array([[3.0]]), np.array([-1.0]), np.array([0.5]))
+    close(policy(np.array([2.0])), [18])
 
 
 @equation("ars_step")
-def test_step_by_hand():
+def test_step_by_hand(form):
     directions = np.array([[[1.0, 0.0]], [[0.0, 1.0]], [[1.0, 1.0]]])
     returns = np.array([[8.0, 0.0], [7.0, 6.0], [2.0, 10.0]])
     # The first and last are kept. 8, 0, 2, 10 have variance 17, and 8 (1, 0) - 8 (1, 1) = (0, -8).
-    close(ars.ars_step(directions, returns, 2, 0.5), [[0, 0.5 / (2 * 17**0.5) * -8]])
+    close(form.ars_step(directions, returns, 2, 0.5), [[0, 0.5 / (2 * 17**0.5) * -8]])
+    # Only the last is kept, and 2, 10 have a spread of 4.
+    close(form.ars_step(directions, returns, 1, 0.25), [[-0.5, -0.5]])
 
 
 @equation("ars_step")
 @given(st.integers(0, 999), st.floats(0.01, 100), st.floats(-100, 100))
-def test_step_ignores_the_scale_and_offset_of_returns(seed, scale, offset):
+def test_step_ignores_the_scale_and_offset_of_returns(form, seed, scale, offset):
     rng = np.random.default_rng(seed)
     directions, returns = rng.normal(size=(4, 1, 2)), rng.normal(size=(4, 2))
-    step = ars.ars_step(directions, returns, 3, 0.1)
-    close(ars.ars_step(directions, scale * returns + offset, 3, 0.1), step)
+    step = form.ars_step(directions, returns, 3, 0.1)
+    close(form.ars_step(directions, scale * returns + offset, 3, 0.1), step)
 
 
 @equation("ars_step")
-def test_ties():
+def test_ties(form):
     directions = np.eye(16)[:, None]
-    close(ars.ars_step(directions, np.full((16, 2), -200.0), 4, 0.1), np.zeros((1, 16)))
+    close(form.ars_step(directions, np.full((16, 2), -200.0), 4, 0.1), np.zeros((1, 16)))
     returns = np.array([[1.0, 0.0]] * 4 + [[5.0, 0.0]] * 12)
-    step = ars.ars_step(directions, returns, 4, 0.1)
+    step = np.asarray(form.ars_step(directions, returns, 4, 0.1))
     close(np.count_nonzero(step), 4, what="directions used:")
     close(step[0, :4], np.zeros(4), what="nothing from the worst four,")
+
+
+@both_forms("ars")
+def test_a_tie_that_rounding_could_break(form):
+    assert not form.ars_step(np.ones((3, 1, 1)), np.full((3, 2), 0.1), 3, 0.1).any()
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8))

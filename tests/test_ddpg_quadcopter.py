@@ -1,23 +1,26 @@
 import math
+from functools import partial
+from importlib import import_module
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from helpers import ROOT, close, equation, final_state, holds, python, read_log, score
+from helpers import ROOT, close, equation, final_state, holds, is_short, python, read_log, score
 from hypothesis import given
 from hypothesis import strategies as st
-from replay_checks import check_n_step_returns, check_ou_step
+from replay_checks import check_n_step_returns, check_ou_step, check_polyak
 
 import ddpg_quadcopter as ddpg
 
 OFF, HOVER = [-1] * 4, [0] * 4
 
 
-def fly(action, seconds, pose=(0, 0, 5000, 0, 0, 0), velocity=0, rates=0, **constants):
-    env = ddpg.Quadcopter(init_pose=pose)
+def fly(form, action, seconds, pose=(0, 0, 5000, 0, 0, 0), velocity=0, rates=0, **constants):
+    env = form.Quadcopter()
     vars(env).update(constants)
     env.reset()
+    env.state[:3], env.state[6:10] = pose[:3], form.quaternion(*pose[3:])
     env.state[3:6], env.state[10:] = velocity, rates
     for _ in range(round(seconds / env.dt)):
         env.step(np.array(action))
@@ -25,55 +28,77 @@ def fly(action, seconds, pose=(0, 0, 5000, 0, 0, 0), velocity=0, rates=0, **cons
 
 
 @equation("Quadcopter.derivative")
-def test_free_fall_and_terminal_speed():
-    close(fly(OFF, 2, drag=0)[2] - 5000, -9.81 * 2**2 / 2, what="height lost with no drag")
-    terminal = math.sqrt(0.5 * 9.81 / ddpg.Quadcopter.drag)
+def test_free_fall_and_terminal_speed(form):
+    close(fly(form, OFF, 2, drag=0)[2] - 5000, -9.81 * 2**2 / 2, what="height lost with no drag")
+    terminal = math.sqrt(0.5 * 9.81 / form.Quadcopter.drag)
     for seconds in (1, 15):
-        close(fly(OFF, seconds)[5], -terminal * math.tanh(9.81 * seconds / terminal), what="speed")
+        close(
+            fly(form, OFF, seconds)[5],
+            -terminal * math.tanh(9.81 * seconds / terminal),
+            what="speed",
+        )
 
 
 @equation("Quadcopter.derivative")
-def test_hover_thrust_holds_height():
-    close(fly(HOVER, 3, pose=(0, 0, 1, 0, 0, 0)), [0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0])
+def test_hover_thrust_holds_height(form):
+    close(fly(form, HOVER, 3, pose=(0, 0, 1, 0, 0, 0)), [0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0])
 
 
 @equation("Quadcopter.derivative")
-def test_torque_on_three_axes():
+def test_torque_on_three_axes(form):
     extra = 0.1 * 0.5 * 9.81 / 4  # newtons, for a command of 0.1
     for action, spin_up in [
         ([0, 0.1, 0, -0.1], [2 * extra * 0.17 / 3.65e-3, 0, 0]),  # the left side lifts
         ([-0.1, 0, 0.1, 0], [0, 2 * extra * 0.17 / 3.68e-3, 0]),  # the nose dips
         ([0.1, -0.1, 0.1, -0.1], [0, 0, 4 * extra * 1.36e-7 / 5.57e-6 / 7.03e-3]),
     ]:
-        close(fly(action, 0.1, spin_drag=0)[10:] / 0.1, spin_up, what="angular acceleration")
+        close(fly(form, action, 0.1, spin_drag=0)[10:] / 0.1, spin_up, what="angular acceleration")
 
 
 @equation("Quadcopter.derivative")
-def test_coasting_is_the_same_in_a_mirror():
-    there, back = (fly(HOVER, 1, velocity=[3 * x, -4 * x, 0]) for x in (1, -1))
+def test_coasting_is_the_same_in_a_mirror(form):
+    there, back = (fly(form, HOVER, 1, velocity=[3 * x, -4 * x, 0]) for x in (1, -1))
     close(there[[0, 1, 3, 4]], -back[[0, 1, 3, 4]], what="a mirror image,")
-    close(there[3:5], np.array([3, -4]) / (1 + ddpg.Quadcopter.drag / 0.5 * 5), what="velocity")
-    slowed = -5 / (1 + ddpg.Quadcopter.spin_drag / 7.03e-3 * 5)
-    close(fly(HOVER, 1, rates=[0, 0, -5])[12], slowed, what="yaw rate")
+    close(there[3:5], np.array([3, -4]) / (1 + form.Quadcopter.drag / 0.5 * 5), what="velocity")
+    slowed = -5 / (1 + form.Quadcopter.spin_drag / 7.03e-3 * 5)
+    close(fly(form, HOVER, 1, rates=[0, 0, -5])[12], slowed, what="yaw rate")
 
 
 @equation("Quadcopter.derivative")
-def test_a_quarter_turn_of_yaw_turns_the_thrust():
+def test_a_quarter_turn_of_yaw_turns_the_thrust(form):
     push = 9.81 * math.sin(0.3)
     for angles, expected in [
         ((0, 0.3, 0), [push, 0]),
         ((0, 0.3, math.pi / 2), [0, push]),
         ((0.3, 0, 0), [0, -push]),
     ]:
-        close(fly(HOVER, 1, pose=(0, 0, 50, *angles), drag=0)[3:5], expected, what="velocity")
+        close(fly(form, HOVER, 1, pose=(0, 0, 50, *angles), drag=0)[3:5], expected, what="velocity")
 
 
 @equation("Quadcopter.derivative")
-def test_angular_momentum_is_kept_without_torque():
-    states = [fly(OFF, t, (0, 0, 500, 1, 2, 3), rates=[3, -2, 4], spin_drag=0) for t in (0, 2)]
-    before, after = (ddpg.rotation(s[6:10]) @ (ddpg.Quadcopter.inertia * s[10:]) for s in states)
+def test_angular_momentum_is_kept_without_torque(form):
+    states = [
+        fly(form, OFF, t, (0, 0, 500, 1, 2, 3), rates=[3, -2, 4], spin_drag=0) for t in (0, 2)
+    ]
+    before, after = (form.rotation(s[6:10]) @ (form.Quadcopter.inertia * s[10:]) for s in states)
     close(after, before, what="angular momentum")
     holds(abs(states[1][10:] - states[0][10:]).max() > 1, "rates that precess", states[1][10:])
+
+
+@pytest.mark.parametrize("ending", ["time-out", "crash", "landing"])
+def test_both_forms_fly_the_same_path(ending):
+    crafts = [ddpg.Quadcopter(), import_module("minimal.ddpg_quadcopter").Quadcopter()]
+    rng = np.random.default_rng(0)
+    np.testing.assert_equal(*(craft.reset(seed=3) for craft in crafts))
+    for craft in crafts:
+        craft.state[2] = {"time-out": 200, "crash": 2, "landing": 0.01}[ending]
+    terminated = truncated = False
+    while not (terminated or truncated):
+        action = rng.uniform(-0.4, 0.2, 4)
+        full, short = (craft.step(action) for craft in crafts)
+        np.testing.assert_equal(full, short)
+        terminated, truncated = full[2:4]
+    assert terminated == (ending == "crash") and (crafts[1].state[2] == 0) == (ending != "time-out")
 
 
 def test_attitude_is_yaw_then_pitch_then_roll():
@@ -90,7 +115,7 @@ def test_attitude_is_yaw_then_pitch_then_roll():
 
 @given(st.lists(st.sampled_from([-1e9, -1, 0, 1, math.inf]), min_size=4, max_size=4))
 def test_finite_under_any_action(action):
-    state = fly(action, 4)
+    state = fly(ddpg, action, 4)
     assert np.isfinite(state).all() and abs(state[10:]).max() < 100
     close(np.linalg.norm(state[6:10]), 1)
 
@@ -141,13 +166,13 @@ def test_ars_trains_on_it_without_tensorflow(tmp_path):
 
 
 @equation("n_step_returns")
-def test_n_step_returns_by_brute_force():
-    check_n_step_returns(ddpg)
+def test_n_step_returns_by_brute_force(form):
+    check_n_step_returns(form)
 
 
 @equation("ou_step")
-def test_ornstein_uhlenbeck_noise():
-    check_ou_step(ddpg)
+def test_ornstein_uhlenbeck_noise(form):
+    check_ou_step(form)
 
 
 @pytest.mark.parametrize(("exploration", "memory"), [("ou", 0.85), ("gaussian", 0)])
@@ -175,45 +200,48 @@ def test_the_buffer_across_episode_ends_and_its_wrap(size):
 
 
 @equation("td_target")
-def test_target_by_hand():
+def test_target_by_hand(form):
     columns = map(
         ddpg.tensorflow().constant, [[1.0, 1.0, 2.0], [0.9, 0.0, 0.5], [10.0, 10.0, -2.0]]
     )
-    close(ddpg.td_target(*columns), [10, 1, 1])
+    close(form.td_target(*columns), [10, 1, 1])
+    close(form.td_target(*map(ddpg.tensorflow().constant, [[-3.0], [0.25], [8.0]])), [-1])
 
 
 @equation("critic_loss")
-def test_critic_loss_by_hand():
+def test_critic_loss_by_hand(form):
     tf = ddpg.tensorflow()
     q = tf.Variable([1.0, 5.0])
     with tf.GradientTape() as tape:
-        loss = ddpg.critic_loss(q, tf.constant([2.0, 8.0]))
+        loss = form.critic_loss(q, tf.constant([2.0, 8.0]))
     close(loss, 5)
     close(tape.gradient(loss, q), [-1, -3], what="gradient")
+    close(form.critic_loss(tf.constant([3.0]), tf.constant([1.0])), 4)
 
 
 @equation("actor_loss")
-def test_the_actor_finds_a_known_critics_peak():
+def test_the_actor_finds_a_known_critics_peak(form):
     tf = ddpg.tensorflow()
     gain, obs = tf.Variable(0.0), tf.constant([[1.0], [-1.0]])
 
-    def critic(obs, action):
-        return -((action - 0.7 * obs)[:, 0] ** 2)
+    def critic(*inputs, peak=0.7):
+        obs, action = inputs[0] if is_short(form) else inputs  # a Keras model takes a list
+        return -((action - peak * obs)[:, 0] ** 2)
 
-    close(ddpg.actor_loss(lambda obs: gain * obs, critic, obs), 0.49)
+    close(form.actor_loss(lambda obs: gain * obs, critic, obs), 0.49)
+    close(form.actor_loss(lambda obs: obs, partial(critic, peak=2), 3 * obs), 9)
     for _ in range(30):
         with tf.GradientTape() as tape:
-            loss = ddpg.actor_loss(lambda obs: gain * obs, critic, obs)
-        gain.assign_sub(0.25 * tape.gradient(loss, gain))
+            loss = form.actor_loss(lambda obs: gain * obs, critic, obs)
+        slope = tape.gradient(loss, gain)
+        holds(slope is not None, "a gradient in the actor's weights", None)
+        gain.assign_sub(0.25 * slope)
     close(gain.numpy(), 0.7, what="the peak,")
 
 
 @equation("polyak")
-def test_polyak_in_closed_form():
-    slow, fast = np.array([4.0, -1.0]), np.array([1.0, 1.0])
-    for _ in range(20):
-        slow = ddpg.polyak(slow, fast, 0.1)
-    close(slow, 1 + np.array([3, -2]) * 0.9**20, what="after 20 steps,")
+def test_polyak_in_closed_form(form):
+    check_polyak(form, ddpg.tensorflow().constant)
 
 
 @pytest.mark.parametrize(("terminates", "length", "value"), [(False, 5, 10), (True, 1, 1)])

@@ -7,10 +7,12 @@ import hill_climbing as hill
 
 
 @equation("perturb")
-def test_noise_is_zero_mean_gaussian_around_theta():
+def test_noise_is_zero_mean_gaussian_around_theta(form):
     theta = np.array([[1.0, -2.0], [0.0, 3.0]])
-    candidates = hill.perturb(theta, 0.5, 20_000, np.random.default_rng(0))
+    candidates = form.perturb(theta, 0.5, 20_000, np.random.default_rng(0))
     close(theta, [[1, -2], [0, 3]], what="theta untouched,")
+    few = form.perturb(np.full((1, 3), 7.0), 1e-9, 2, np.random.default_rng(1))
+    close(few, np.full((2, 1, 3), 7), what="with almost no noise,")
     close(np.shape(candidates), (20_000, 2, 2), what="shape")
     close(candidates.mean(0), theta, 0.02, "mean")
     close(np.cov(candidates.reshape(-1, 4).T), 0.25 * np.eye(4), 0.02, "covariance")
@@ -18,37 +20,53 @@ def test_noise_is_zero_mean_gaussian_around_theta():
 
 
 @equation("discounted_return")
-def test_discounted_return():
-    close(hill.discounted_return(np.ones(3), 0.99), 2.9701)
-    close(hill.discounted_return(np.array([1.0, 2.0, 8.0]), 0.5), 4)
-    close(hill.discounted_return(np.array([1.0, 2.0, 8.0]), 1.0), 11)
-    close(hill.discounted_return(np.ones(10_000), 0.9), 10)
+def test_discounted_return(form):
+    close(form.discounted_return(np.ones(3), 0.99), 2.9701)
+    close(form.discounted_return(np.array([1.0, 2.0, 8.0]), 0.5), 4)
+    close(form.discounted_return(np.array([1.0, 2.0, 8.0]), 1.0), 11)
+
+
+@equation("discounted_return", extreme=True)
+def test_discounted_return_of_a_long_episode(form):
+    close(form.discounted_return(np.ones(10_000), 0.9), 10)
 
 
 @equation("climb")
-def test_climb_takes_the_best_unless_it_is_worse():
+def test_climb_takes_the_best_unless_it_is_worse(form):
     theta, candidates = np.zeros((1, 1)), np.array([1.0, 2.0, 3.0]).reshape(3, 1, 1)
     for incumbent, expected in [(-6.0, 2), (-3.0, 2), (-2.0, 0)]:
-        moved = hill.climb(theta, incumbent, candidates, np.array([-5.0, -3.0, -4.0]))
+        moved = form.climb(theta, incumbent, candidates, np.array([-5.0, -3.0, -4.0]))
         close(moved, [[expected]])
         close(theta, [[0]], what="theta untouched,")
+    close(form.climb(theta + 7, 1.0, -candidates, np.array([0.0, 1.0, 2.0])), [[-3]])
+    close(form.climb(theta + 7, 3.0, -candidates, np.array([0.0, 1.0, 2.0])), [[7]])
 
 
 @equation("next_sigma")
-def test_noise_schedules():
-    for schedule, sigma, improved, expected in [
-        ("fixed", 0.5, True, 0.5),
-        ("fixed", 0.5, False, 0.5),
-        ("annealed", 0.5, True, 0.45),
-        ("annealed", 0.5, False, 0.45),
-        ("annealed", 0.1, False, 0.09),
-        ("adaptive", 0.5, True, 0.25),
-        ("adaptive", 0.5, False, 1.0),
-        ("adaptive", 0.15, True, 0.1),
-        ("adaptive", 1.5, False, 2.0),
+def test_adaptive_noise(form):
+    for sigma, improved, low, high, expected in [
+        (0.5, True, 0.1, 2.0, 0.25),
+        (0.5, False, 0.1, 2.0, 1.0),
+        (0.15, True, 0.1, 2.0, 0.1),
+        (0.15, True, 0.12, 2.0, 0.12),
+        (1.5, False, 0.1, 2.0, 2.0),
+        (1.5, False, 0.1, 2.5, 2.5),
     ]:
-        config = hill.Config(schedule=schedule, decay=0.9, min_noise=0.1, max_noise=2.0)
-        close(hill.next_sigma(sigma, improved, config), expected)
+        config = form.Config(min_noise=low, max_noise=high)
+        close(form.next_sigma(sigma, improved, config), expected)
+
+
+@equation("next_sigma", only="full")
+def test_noise_schedules(form):
+    for schedule, sigma, improved, decay, expected in [
+        ("fixed", 0.5, True, 0.9, 0.5),
+        ("fixed", 0.4, False, 0.9, 0.4),
+        ("annealed", 0.5, True, 0.9, 0.45),
+        ("annealed", 0.5, False, 0.8, 0.4),
+        ("annealed", 0.1, False, 0.9, 0.09),
+    ]:
+        config = form.Config(schedule=schedule, decay=decay, min_noise=0.1)
+        close(form.next_sigma(sigma, improved, config), expected)
 
 
 @pytest.mark.parametrize("schedule", ["fixed", "annealed", "adaptive"])

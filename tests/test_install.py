@@ -22,6 +22,9 @@ def test_a_wheel_runs_outside_the_checkout():
     env = ENVIRON | {"PYTHONPATH": str(Path("site").resolve())}
     flags = ["--env", "CartPole-v1", "--steps", "1", "--out", "runs/a"]
     assert python("-m", "ars", *flags, env=env).returncode == 0
+    flags[-1] = "short"
+    assert python("-m", "onefile_minimal.ars", *flags, env=env).returncode == 0
+    assert '"script": "minimal/ars"' in Path("short/config.json").read_text()
     for command, words in [
         ("onefile-watch runs/a --gif a.gif", "Score"),
         ("onefile-sweep ars --env CartPole-v1 --steps 1 --seeds 1 --first-seed 1", "done"),

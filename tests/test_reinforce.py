@@ -3,30 +3,31 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from helpers import close, equation, final_state, score
+from gradient_checks import (
+    check_log_prob,
+    check_log_prob_of_large_logits,
+    check_value_loss,
+    gradient,
+)
+from helpers import both_forms, close, equation, final_state, is_short, score
 from torch.distributions import Categorical, Normal
 
 import reinforce
 
 
-def check_log_prob(script):
-    torch.manual_seed(0)
-    outputs, log_std = torch.randn(3, 2, requires_grad=True), torch.randn(2, requires_grad=True)
-    actions, choices = torch.randn(3, 2), torch.tensor([1, 0, 1])
-    got = script.log_prob(outputs, log_std, actions)
-    expected = Normal(outputs, log_std.exp()).log_prob(actions).sum(1)
-    close(got, expected, 1e-5)
-    for x in (outputs, log_std):
-        gradients = [torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for y in (got, expected)]
-        close(*gradients, 1e-4, "gradient")
-    for logits in (outputs, 500 * outputs):
-        got = script.log_prob(logits, None, torch.eye(2)[choices])
-        close(got, Categorical(logits=logits).log_prob(choices), 1e-4)
-
-
 @equation("log_prob")
-def test_log_prob_matches_torch():
-    check_log_prob(reinforce)
+def test_log_prob_matches_torch(form):
+    check_log_prob(form)
+
+
+@equation("log_prob", extreme=True)
+def test_log_prob_of_large_logits(form):
+    check_log_prob_of_large_logits(form)
+
+
+@equation("value_loss")
+def test_value_loss_by_hand(form):
+    check_value_loss(form)
 
 
 def test_entropy_matches_torch():
@@ -44,25 +45,40 @@ def test_samples_follow_the_distribution():
     close([draws.mean(0), draws.std(0)], [output, np.exp(output)], 0.02)
 
 
+def to_go(form, rewards, gamma):
+    return np.asarray(form.reward_to_go(rewards if is_short(form) else np.array(rewards), gamma))
+
+
 @equation("reward_to_go")
-def test_reward_to_go():
-    close(reinforce.reward_to_go(np.ones(3), 0.99), [2.9701, 1.99, 1])
-    close(reinforce.reward_to_go(np.array([1, 2, 3]), 0.5), [2.75, 3.5, 3])
-    close(reinforce.reward_to_go(np.ones(10_000), 0.9)[[0, 9000, -1]], [10, 10, 1])
+def test_reward_to_go(form):
+    close(to_go(form, [1.0, 1.0, 1.0], 0.99), [2.9701, 1.99, 1])
+    close(to_go(form, [1, 2, 3], 0.5), [2.75, 3.5, 3])
+    close(to_go(form, [-4.0], 1.0), [-4])
+
+
+@equation("reward_to_go", extreme=True)
+def test_reward_to_go_where_powers_of_gamma_underflow(form):
+    """Short enough for the textbook's double sum, which is slow but right."""
+    close(to_go(form, [1.0] * 400, 0.1)[[0, 350, -1]], [10 / 9, 10 / 9, 1])
+
+
+@both_forms("reinforce")
+def test_reward_to_go_of_a_long_episode(form):
+    close(to_go(form, [1.0] * 10_000, 0.9)[[0, 9000, -1]], [10, 10, 1])
 
 
 @equation("reinforce_loss")
-def test_loss_by_hand():
+def test_loss_by_hand(form):
     log_probs = torch.tensor([-1.0, -2.0, -3.0], requires_grad=True)
     baselines = torch.tensor([1.0, 1.0, 2.0], requires_grad=True)
-    reinforce.reinforce_loss(log_probs, torch.tensor([5.0, 3.0, 1.0]), baselines, 2).backward()
-    close(log_probs.grad, [-2, -1, 0.5], what="gradient in the log-probabilities")
-    leaked = torch.zeros(3) if baselines.grad is None else baselines.grad
-    close(leaked, [0, 0, 0], what="gradient in the baselines")
+    loss = form.reinforce_loss(log_probs, torch.tensor([5.0, 3.0, 1.0]), baselines, 2)
+    close(np.shape(loss), (), what="one number, of shape")
+    close(gradient(loss, log_probs), [-2, -1, 0.5], what="gradient in the log-probabilities")
+    close(gradient(loss, baselines), [0, 0, 0], what="gradient in the baselines")
 
 
 @equation("reinforce_loss")
-def test_expected_estimate_is_the_exact_gradient():
+def test_expected_estimate_is_the_exact_gradient(form):
     logits = torch.tensor([[0.2, -0.4], [1.0, 0.3]], requires_grad=True)
     moves = torch.tensor(
         [[[0.9, 0.1], [0.2, 0.8]], [[0.5, 0.5], [0.3, 0.7]]]
@@ -79,27 +95,26 @@ def test_expected_estimate_is_the_exact_gradient():
             chance = (
                 policy[states, actions].prod() * moves[states[:2], actions[:2], states[1:]].prod()
             )
-            log_probs = reinforce.log_prob(logits[states], None, torch.eye(2)[actions])
-            returns = reinforce.reward_to_go(rewards[states, actions].numpy(), 1.0)
-            loss = reinforce.reinforce_loss(
-                log_probs, reinforce.tensor(returns), baseline[states], 1
-            )
-            expectation -= chance.detach() * torch.autograd.grad(loss, logits)[0]
+            log_probs = Categorical(logits=logits[states]).log_prob(torch.tensor(actions))
+            returns = rewards[states, actions].flip(0).cumsum(0).flip(0)
+            loss = form.reinforce_loss(log_probs, returns, baseline[states], 1)
+            expectation -= chance.detach() * gradient(loss, logits)
         close(expectation, exact, 1e-5, "expected gradient")
 
 
 @equation("baseline_features")
-def test_features_by_hand():
+def test_features_by_hand(form):
     expected = [[1, -10, 1, 100, 0, 0, 0, 1], [10, 3, 100, 9, 1e-2, 1e-4, 1e-6, 1]]
-    close(reinforce.baseline_features(np.array([[1.0, -20.0], [30.0, 3.0]])), expected, 1e-9)
+    close(form.baseline_features(np.array([[1.0, -20.0], [30.0, 3.0]])), expected, 1e-9)
+    close(form.baseline_features(np.array([[-2.0]])), [[-2, 4, 0, 0, 0, 1]])
 
 
 @equation("fit_baseline")
-def test_baseline_is_least_squares():
+def test_baseline_is_least_squares(form):
     features = np.array([[0.0, 1.0], [1.0, 1.0], [2.0, 1.0]])
-    close(reinforce.fit_baseline(features, np.array([0.0, 3.0, 0.0])), [0, 1], 1e-3)
+    close(form.fit_baseline(features, np.array([0.0, 3.0, 0.0])), [0, 1], 1e-3)
     repeated = np.ones((3, 2))
-    fit = repeated @ reinforce.fit_baseline(repeated, np.array([1.0, 2.0, 6.0]))
+    fit = repeated @ form.fit_baseline(repeated, np.array([1.0, 2.0, 6.0]))
     close(fit, [3, 3, 3], 1e-3, "predictions")
 
 

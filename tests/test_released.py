@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from importlib import import_module
 from operator import attrgetter
+from types import ModuleType
 
 import pytest
 from helpers import ROOT
@@ -31,6 +32,9 @@ def check_call(function, released):
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_names_parameters_and_flags(name, monkeypatch, capsys):
+    if name == "peers":  # its libraries live in a venv of their own
+        for library in ["sb3_contrib", "stable_baselines3"]:
+            monkeypatch.setitem(sys.modules, library, ModuleType(library))
     module, flags = import_module(name), []
     for entry in RELEASED[name]:
         path, called, parameters = entry.removesuffix(")").partition("(")

@@ -97,6 +97,37 @@ class Follow(Toy):
         return -(miss**2)
 
 
+class Aim(Lopsided):
+    """Answer a random point with 0.7 of it, turned by 90°. Idling scores 0, and the best 5."""
+
+    observation_space, length = spaces.Box(-1, 1, (2,)), 5
+
+    def obs(self):
+        self.point = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        return self.point.copy()
+
+    def reward(self, action):
+        x, y = self.point
+        miss = (action - [450, 1]) / [450, 2] - [0.7 * y, -0.7 * x]
+        return float(1 - miss @ miss / (0.49 * 2 / 3))
+
+
+class Pick(Aim):
+    """Say whether x is above y. Guessing scores 0, and the best 5."""
+
+    action_space = spaces.Discrete(2, start=-1)
+
+    def reward(self, action):
+        return 1.0 if (action == 0) == (self.point[0] > self.point[1]) else -1.0
+
+
+class Ramp(Counter):
+    """The observation is the step's index, and the reward is that plus 1 plus the action."""
+
+    def reward(self, action):
+        return float(self.t + 1 + action[0])
+
+
 class Untidy(Follow):
     """Follow, with one observation array that is reused, and rewards in arrays."""
 
@@ -209,6 +240,6 @@ class Regulator(Toy):
 
 
 TOYS = [Toy, Counter, Offset, Lopsided, Follow, Untidy, Coin, Recorder, Endless, Shaped, Faulty]
-for toy in [*TOYS, Table, Regulator]:
+for toy in [*TOYS, Aim, Pick, Ramp, Table, Regulator]:
     gym.register(f"{toy.__name__}-v0", toy)
 gym.register("lab/Follow-v0", Follow)

@@ -1,8 +1,8 @@
 """Rewrite every script's copied code from its master copy.
 
-The utils section comes from ars.py. So does each function or class in MASTERS, in the scripts
-that define one of that name. A copy keeps its own equation number. With --check nothing is
-written, and a stale copy is an error.
+The utils section comes from ars.py, or in a short file from minimal/ars.py. In the full form, so
+does each function or class in MASTERS, in the scripts that define one of that name. A copy keeps
+its own equation number. With --check nothing is written, and a stale copy is an error.
 """
 
 import argparse
@@ -32,7 +32,8 @@ MASTERS = [
 
 
 def scripts() -> list[Path]:
-    return sorted(ROOT.glob("*.py")) + sorted(ROOT.glob("extras/*.py"))
+    patterns = ["*.py", "extras/*.py", "minimal/**/*.py"]
+    return [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
 
 
 @cache
@@ -48,6 +49,9 @@ def definitions(text: str) -> dict[str, str]:
 def synced(text: str) -> str:
     """A script's text with every copy brought up to date."""
     own = definitions(text)
+    if 'main("minimal/' in text:
+        master = definitions((ROOT / "minimal/ars.py").read_text(encoding="utf-8"))
+        return text.replace(own[BEGIN], master[BEGIN])
     wanted: dict[str, str] = {}
     for file, mark, names in MASTERS:
         master = definitions((ROOT / file).read_text(encoding="utf-8"))
@@ -68,9 +72,9 @@ def main() -> None:
         text = path.read_text(encoding="utf-8")
         if (fresh := synced(text)) != text:
             if check:
-                sys.exit(f"{path.name} is out of date: run python tools/sync.py")
+                sys.exit(f"{path.relative_to(ROOT)} is out of date: run python tools/sync.py")
             path.write_text(fresh, encoding="utf-8", newline="\n")
-            print(f"updated {path.name}")
+            print(f"updated {path.relative_to(ROOT)}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,257 @@
+# /// script
+# dependencies = ["gymnasium[mujoco]>=1.2,<2", "matplotlib", "torch>=2.6", "tyro>=1"]
+# ///
+"""Evolutionary Reinforcement Learning: a population explores, and a learner mines its experience.
+
+Khadka and Tumer (2018), arXiv:1805.07917. Each generation plays every actor into one replay
+buffer, breeds the next population, and trains a DDPG learner, whose actor then joins it.
+
+    (1)  a parent is the fittest of 3 actors drawn at random
+    (2)  a child takes each neuron from one of its two parents
+    (3)  a mutation adds N(0, 0.1|w|) or N(0, 10|w|) to a weight w, or resets it to N(0, 1)
+    (4)  y = r + γ Q'(s', μ'(s'))               only r if the episode terminated
+    (5)  θ' ← (1 - τ) θ' + τ θ                  Q' and μ' are slow copies
+
+The critic Q minimises (Q(s, a) - y)², and the learner's actor μ maximises Q(s, μ(s)).
+N(0, s) has standard deviation s.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, flatdim
+from numpy import ndarray as Array
+from torch import Tensor, nn
+
+
+@dataclass
+class Config:
+    env: str = "Pendulum-v1"  # Gymnasium id
+    seed: int = 0  # decides the whole run
+    steps: int = 100_000  # training steps in the environment, by all the actors together
+    population: int = 10  # k, actors that evolve
+    elites: int = 2  # e, the fittest actors, which survive untouched
+    mutation_share: float = 0.1  # the share of a child's weights that mutate
+    step_size: float = 0.001  # α, Adam's step size
+    gamma: float = 0.98  # γ, the discount
+    tau: float = 0.01  # τ, how fast the slow copies follow
+    noise: float = 0.2  # the standard deviation of the noise on the learner's actions
+    updates_per_step: float = 0.15  # gradient steps for each step that any actor plays
+    minibatch: int = 128  # transitions in each gradient step
+    buffer_size: int = 100_000  # transitions kept for replay
+    hidden: int = 64  # the width of a hidden layer
+    out: str | None = None  # the run folder; by default a fresh one under runs/
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    layers = [nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
+
+
+class Actor(nn.Module):
+    """μ: from observations to actions between -1 and 1."""
+
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__()
+        self.network = mlp(flatdim(env.observation_space), config.hidden, flatdim(env.action_space))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.network(obs).tanh()
+
+
+class Critic(nn.Module):
+    """Q: from a batch of observations and actions to one value each."""
+
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__()
+        inputs = flatdim(env.observation_space) + flatdim(env.action_space)
+        self.network = mlp(inputs, config.hidden, 1)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.network(torch.cat([obs, action], 1)).squeeze(1)
+
+
+def tournament(fitness: Array, count: int, rng: np.random.Generator) -> Array:
+    """Eq. (1), the indices of `count` winners. Entrants are drawn with replacement."""
+    entrants = rng.integers(len(fitness), size=(count, 3))
+    return np.array([three[fitness[three].argmax()] for three in entrants])
+
+
+@torch.no_grad()
+def crossover(a: nn.Module, b: nn.Module) -> nn.Module:
+    """Eq. (2), a new network. A neuron is a row of an nn.Linear's weight, and its bias."""
+    child = deepcopy(a)
+    for layer, other in zip(child.modules(), b.modules()):
+        if isinstance(layer, nn.Linear) and isinstance(other, nn.Linear):
+            from_b = torch.rand(layer.out_features) < 0.5
+            for mine, theirs in zip(layer.parameters(), other.parameters()):
+                mine[from_b] = theirs[from_b]
+    return child
+
+
+@torch.no_grad()
+def mutate(parent: nn.Module, share: float) -> nn.Module:
+    """Eq. (3), a new network. Of `share` of the weights, 90%, 5% and 5% change each way."""
+    child = deepcopy(parent)
+    for w in child.parameters():
+        noise, dice = torch.randn_like(w), torch.rand_like(w)
+        mutated = w + torch.where(dice < 0.9, 0.1, 10) * w.abs() * noise
+        mutated = torch.where(dice < 0.95, mutated, noise)
+        w.copy_(torch.where(torch.rand_like(w) < share, mutated, w))
+    return child
+
+
+def td_target(rewards: Tensor, terminated: Tensor, next_q: Tensor, gamma: float) -> Tensor:
+    """Eq. (4). `terminated` is 1 or 0. A time-out is 0, since the task could have gone on."""
+    return rewards + gamma * (1 - terminated) * next_q
+
+
+def polyak(slow: Tensor, fast: Tensor, tau: float) -> Tensor:
+    """Eq. (5), the slow copy's new weights."""
+    return (1 - tau) * slow + tau * fast
+
+
+class Learner:
+    """DDPG: an actor, a critic, their slow copies, and the update that trains them."""
+
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        self.config, self.actor, self.critic = config, Actor(env, config), Critic(env, config)
+        self.slow_actor, self.slow_critic = deepcopy(self.actor), deepcopy(self.critic)
+        self.optimizer = torch.optim.Adam(self.actor.parameters(), config.step_size)
+        self.critic_optimizer = torch.optim.Adam(self.critic.parameters(), config.step_size)
+
+    def update(self, batch: list[tuple]) -> None:
+        obs, actions, rewards, next_obs, terminated = (tensor(column) for column in zip(*batch))
+        with torch.no_grad():
+            next_q = self.slow_critic(next_obs, self.slow_actor(next_obs))
+        targets = td_target(rewards, terminated, next_q, self.config.gamma)
+        self.critic_optimizer.zero_grad()
+        nn.functional.mse_loss(self.critic(obs, actions), targets).backward()
+        self.critic_optimizer.step()
+
+        self.optimizer.zero_grad()
+        (-self.critic(obs, self.actor(obs)).mean()).backward()
+        self.optimizer.step()
+
+        with torch.no_grad():
+            for slow, fast in [(self.slow_actor, self.actor), (self.slow_critic, self.critic)]:
+                for old, new in zip(slow.parameters(), fast.parameters()):
+                    old.copy_(polyak(old, new, self.config.tau))
+
+
+def tensor(values: object) -> Tensor:
+    return torch.tensor(np.array(values), dtype=torch.float32)
+
+
+def to_env(space: gym.Space, action: Array) -> Array:
+    """Numbers from -1 to 1, stretched over a Box's range."""
+    assert isinstance(space, Box) and space.is_bounded(), f"{space} is not a bounded Box"
+    scaled = space.low + (action.reshape(space.shape) + 1) / 2 * (space.high - space.low)
+    return scaled.clip(space.low, space.high).astype(space.dtype)
+
+
+def act(space: gym.Space, actor: nn.Module, obs: Array) -> Array:
+    """An actor's action, without noise."""
+    return to_env(space, actor(tensor(obs)).detach().numpy())
+
+
+@torch.no_grad()
+def rollout(env: gym.Env, actor: nn.Module, noise: float, seed: int, replay: deque) -> list[float]:
+    """Play one episode into the replay buffer. Gives its rewards."""
+    obs = np.array(env.reset(seed=seed)[0])
+    rewards, terminated, truncated = [], False, False
+    while not (terminated or truncated):
+        action = actor(tensor(obs))
+        action = (action + noise * torch.randn_like(action)).clamp(-1, 1).numpy()
+        next_obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
+        next_obs = np.array(next_obs)  # a copy, since an environment may reuse its array
+        replay.append((obs, action, float(reward), next_obs, terminated))
+        rewards.append(float(reward))
+        obs = next_obs
+    return rewards
+
+
+def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Callable]]:
+    """Yields a row of the log and the fittest actor's policy after each generation."""
+    torch.manual_seed(config.seed)
+    torch.set_num_threads(1)  # more threads only slow such small networks down
+    rng = np.random.default_rng(config.seed)
+    population: list[nn.Module] = [Actor(env, config) for _ in range(config.population)]
+    replay: deque[tuple] = deque(maxlen=config.buffer_size)
+    learner, steps, updates = Learner(env, config), 0, 0
+    while steps < config.steps:
+        seed = int(rng.integers(2**31))  # one start for all, so that fitness compares actors
+        episodes = [rollout(env, actor, 0, seed, replay) for actor in population]
+        fitness = np.array([sum(rewards) for rewards in episodes])
+        episodes.append(rollout(env, learner.actor, config.noise, seed, replay))
+        steps += sum(len(rewards) for rewards in episodes)
+
+        while updates < config.updates_per_step * steps:
+            learner.update([replay[i] for i in rng.integers(len(replay), size=config.minibatch)])
+            updates += 1
+
+        elites = [population[i] for i in np.argsort(-fitness)[: config.elites]]
+        children = []
+        for _ in range(config.population - config.elites - 1):
+            a, b = tournament(fitness, 2, rng)
+            children.append(mutate(crossover(population[a], population[b]), config.mutation_share))
+        champion = population[fitness.argmax()]
+        # Migration: a copy of the learner's actor takes the last place, and must earn its keep.
+        population = [*elites, *children, deepcopy(learner.actor)]
+
+        row = {"steps": steps, "train_return": np.mean([sum(rewards) for rewards in episodes])}
+        row |= {"champion_return": fitness.max(), "learner_return": sum(episodes[-1])}
+        yield row, partial(act, env.action_space, champion)
+
+
+# --- utils: begin ---
+import csv
+import json
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+
+
+def main(script: str) -> None:
+    """Read the flags, train, and keep the settings, the log and the curve in a run folder."""
+    config, start, rows = tyro.cli(Config), time.time(), list[dict[str, float]]()
+    settings = {"script": script, "file": Path(sys.argv[0]).stem} | vars(config)
+    folder = Path(config.out or f"runs/{script.replace('/', '-')}-{time.time_ns()}")
+    if any(folder.glob("*")):
+        sys.exit(f"Stopped: {folder} is not empty, and a run is never overwritten")
+    sys.path.append(".")  # where --env my_env:Mine-v0 finds my_env.py
+    with ExitStack() as stack:  # closes whatever enters it, also after an error
+        envs = [
+            stack.enter_context(gym.make(config.env)) for _ in range(settings.get("workers", 1))
+        ]
+        for row, _ in train(envs[0], config, *envs[1:]):
+            rows.append({"iteration": len(rows) + 1, "seconds": time.time() - start} | row)
+            print(*(f"{name} {round(value, 3)!s}" for name, value in rows[-1].items()), sep="  ")
+            if len(rows) == 1:  # the first row names the columns
+                folder.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(open(folder / "progress.csv", "x", 1, newline=""))
+                (folder / "config.json").write_text(json.dumps(settings, indent=2))
+                log = csv.DictWriter(file, rows[0])
+                log.writeheader()
+            log.writerow(rows[-1])
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(xlabel="training steps", ylabel="training return", title=config.env)
+    axes.plot([row["steps"] for row in rows], [row["train_return"] for row in rows], ".-")
+    figure.savefig(folder / "curve.png")
+    print(f"Run folder: {folder}")
+
+
+# --- utils: end ---
+
+if __name__ == "__main__":
+    main("minimal/erl")

@@ -1,0 +1,73 @@
+"""Trains a whole file of either form on toy tasks, in seconds. tools/exercise.py does too."""
+
+from dataclasses import fields
+
+import gymnasium as gym
+import toy_envs
+from helpers import holds, is_short
+
+GOOD = 3.0  # out of 5, where a policy that has learned nothing scores 0 or less
+SEARCH = dict(steps=6000, workers=1, normalize=False)
+REPLAY = dict(hidden=32, minibatch=64, warmup=100, gamma=0.3, n_step=1, step_size=0.003)
+# Each script's trials: what is trained, the task, and settings, of which a form takes its own.
+TRIALS = {
+    name: [("continuous actions", "Aim", settings), ("discrete actions", "Pick", settings)]
+    for name, settings in {
+        "hill_climbing": SEARCH | dict(noise=0.1, min_noise=0.05, max_noise=0.1),
+        "ars": SEARCH | dict(directions=8, top=4, step_size=0.05, noise=0.1),
+        "openai_es": SEARCH | dict(steps=12_000, pairs=16, step_size=0.03, hidden=8),
+        "reinforce": dict(steps=4000, batch_episodes=8, step_size=0.005, gamma=0.3, hidden=16)
+        | dict(critic_epochs=1),
+        "ppo": dict(steps=3000, batch_steps=200, epochs=4, step_size=0.003, gamma=0.3, hidden=16),
+    }.items()
+}
+TRIALS["ddpg_quadcopter"] = [("the learner", "Aim", REPLAY | dict(steps=1200))]
+TRIALS["erl"] = [
+    # Too few actors and mutations to evolve, and then too few updates to learn.
+    (
+        "the learner and migration",
+        "Aim",
+        REPLAY | dict(steps=1500, population=2, elites=1, mutation_share=0, updates_per_step=0.5),
+    ),
+    (
+        "evolution",
+        "Aim",
+        dict(steps=30_000, population=20, hidden=4, updates_per_step=1e-9, mutation_share=0.3),
+    ),
+]
+
+
+def policies(form, task, settings):
+    """Each iteration's policy. A short file gets a wrapped object that was never registered."""
+    names = {field.name for field in fields(form.Config)}
+    settings = {name: value for name, value in settings.items() if name in names}
+    if is_short(form):
+        env = gym.wrappers.RecordEpisodeStatistics(getattr(toy_envs, task)())
+        yield from (policy for _, policy in form.train(env, form.Config(**settings)))
+        return
+    config = form.Config(f"{task}-v0", eval_every=settings["steps"] // 20, **settings)
+    env = form.FlatEnv(config)
+    for _, state in form.train(config):
+        yield lambda obs, state=state: env.act(form.best_policy(config, env, state)(obs))
+
+
+def mean_return(task, policy, episodes=30):
+    env, total = getattr(toy_envs, task)(), 0.0
+    for seed in range(2**31, 2**31 + episodes):
+        obs, _ = env.reset(seed=seed)
+        for _ in range(env.length):
+            obs, reward, *_ = env.step(policy(obs))
+            total += reward
+    return total / episodes
+
+
+def check_training(form, script, trials=None):
+    """Every trial must end with a good policy, on one of three seeds."""
+    for what, task, settings in TRIALS[script][:trials]:
+        scores = []
+        while len(scores) < 3 and max(scores, default=0) < GOOD:
+            last = list(policies(form, task, settings | {"seed": len(scores)}))[-1:]
+            holds(last, "train to yield after each iteration", "nothing")
+            scores.append(round(mean_return(task, last[0]), 1))
+        wanted = f"a return of {GOOD:g} out of 5 on a toy task for {what}, where idling gets 0"
+        holds(max(scores) >= GOOD, wanted, f"{scores} on three seeds")
