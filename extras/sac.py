@@ -22,33 +22,18 @@ The two critics minimise (Q - y)². V' uses their slow copies, and the actor as 
     python extras/sac.py --no-tune-temperature --temperature 0.2
 """
 
-import argparse
-import csv
-import io
-import json
 import math
-import os
-import re
-import sys
-import time
-import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
-import tyro
 from torch import Tensor, nn
-from tqdm import tqdm
 
 NAME = "sac"
 Array = np.ndarray
@@ -65,7 +50,7 @@ class Config:
     env_kwargs: str = "{}"  # JSON, passed to gym.make
     seed: int = 0  # decides the whole run
     steps: int = 20_000  # training steps in the environment
-    goal: float = math.inf  # stop once an evaluation reaches this return
+    goal: float = math.inf  # stop once an evaluation reaches this return, even a lucky one
     step_size: float = 0.001  # Adam's step size for the actor and for log α
     critic_step_size: float = 0.001  # and for the critics
     temperature: float = 0.2  # α, or where it starts if it is tuned
@@ -130,10 +115,13 @@ def initial_weights(sizes: list[int], gain: float, rng: np.random.Generator) -> 
 
 def forward(thetas: Tensor, sizes: list[int], x: Tensor) -> Tensor:
     """ReLU networks, one a row of `thetas`, on one batch or one each: (networks, N, outputs)."""
+    # The twin of make_policy, which acts. Edit both, or check_twins stops the run.
     parts = thetas.split([rows * m for n, m in pairwise(sizes) for rows in (n, 1)], dim=1)
     x = x.expand(thetas.shape[0], -1, -1)
     for i, (w, b) in enumerate(zip(parts[::2], parts[1::2])):
-        x = torch.baddbmm(b.unsqueeze(1), x.relu_() if i else x, w.view(-1, *sizes[i : i + 2]))
+        if i > 0:
+            x = torch.relu(x)
+        x = torch.baddbmm(b.unsqueeze(1), x, w.view(-1, *sizes[i : i + 2]))
     return x
 
 
@@ -147,14 +135,16 @@ def make_policy(
     config: Config, env: "FlatEnv", state: State, rng: np.random.Generator | None = None
 ) -> Policy:
     """The policy that a state holds, in numpy: tanh μ, or with `rng`, a draw from π."""
+    # The twin of forward, which trains. Edit both, or check_twins stops the run.
     sizes = network_sizes(config, env)[0]
     flats = np.split(state["actor"], np.cumsum([(n + 1) * m for n, m in pairwise(sizes)]))
     layers = [flat.astype(float).reshape(-1, m) for flat, m in zip(flats, sizes[1:])]
-    (w1, b1), (w2, b2), (w3, b3) = [(layer[:-1], layer[-1]) for layer in layers]
+    *hidden, (last_w, last_b) = [(layer[:-1], layer[-1]) for layer in layers]
 
-    def policy(obs: Array) -> Array:
-        outputs = np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0) @ w3 + b3
-        mean, log_std = outputs.reshape(2, -1)
+    def policy(x: Array) -> Array:
+        for w, b in hidden:
+            x = np.maximum(x @ w + b, 0)
+        mean, log_std = (x @ last_w + last_b).reshape(2, -1)
         return np.tanh(rng.normal(mean, np.exp(log_std.clip(*LOG_STD))) if rng else mean)
 
     return policy
@@ -215,25 +205,25 @@ def tensor(array: Array) -> Tensor:
 
 
 class Step(NamedTuple):
-    """One transition, or after `stack`, many."""
+    """Transitions, as `stack` gives them: a row each. A lone one has plain numbers for rows."""
 
-    obs: Any
-    action: Any
-    reward: Any
-    next_obs: Any
-    terminated: Any  # the task ended, so nothing more can be earned
-    truncated: Any  # time ran out, though the task could have gone on
-    total: Any  # the episode's return so far
+    obs: Array
+    action: Array
+    reward: Array
+    next_obs: Array
+    terminated: Array  # the task ended, so nothing more can be earned
+    truncated: Array  # time ran out, though the task could have gone on
+    total: Array  # the episode's return so far
 
 
-def rollout(env: "FlatEnv", policy: Policy, seed: Any) -> Iterator[Step]:
+def rollout(env: "FlatEnv", policy: Policy, seed: int | np.integer) -> Iterator[Step]:
     """One episode, played a step at a time as it is asked for."""
     obs, total, done = env.reset(seed), 0.0, False
     while not done:
         action = policy(obs)
         next_obs, reward, terminated, truncated = env.step(action)
         total += reward
-        yield Step(obs, action, reward, next_obs, terminated, truncated, total)
+        yield Step(obs, action, reward, next_obs, terminated, truncated, total)  # type: ignore
         obs, done = next_obs, terminated or truncated
 
 
@@ -277,6 +267,7 @@ def train(config: Config, state: State | None = None) -> Iterator[tuple[Row, Sta
     env = FlatEnv(config)
     buffer, state = Transitions(config, env), state or first_state(config, env)
     learner, progress, owed = Learner(config, env, state), Progress(config, state), 0.0
+    check_twins(learner, env)
 
     for rng in progress.iterations():
         episode = stack(rollout(env, make_policy(config, env, state, rng), rng.integers(2**31)))
@@ -299,7 +290,131 @@ def evaluate(env: "FlatEnv", policy: Policy, seeds: Array) -> float:
     return float(np.mean([stack(rollout(env, policy, seed)).total[-1] for seed in seeds]))
 
 
-def best_policy(config: Config, env: "FlatEnv", state: State) -> Policy:
+def check_twins(learner: Learner, env: "FlatEnv") -> None:
+    """Stop unless make_policy, which acts, is the same network as forward, which trains."""
+    rng, sizes = np.random.default_rng(0), learner.actor_sizes
+    theta = rng.normal(0, 0.1, sum((n + 1) * m for n, m in pairwise(sizes)))
+    obs = rng.normal(0, np.geomspace(0.1, 100, 20), (sizes[0], 20)).T
+    outputs = forward(torch.tensor(theta[None]), sizes, torch.tensor(obs))[0]
+    expected = outputs[:, : env.action_size].tanh().numpy()
+    with blame("make_policy and forward are no longer the same network. Make your edit in both"):
+        played = np.array([make_policy(learner.config, env, {"actor": theta})(x) for x in obs])
+        require(played.shape == expected.shape and np.allclose(played, expected), "they disagree")
+
+
+# --- utils: begin ---
+import argparse
+import csv
+import io
+import json
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+import weakref
+from concurrent.futures import BrokenExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from tempfile import TemporaryDirectory
+from typing import get_args, get_origin, get_type_hints
+
+import tyro
+from tqdm import tqdm
+
+_say_once = cache(tqdm.write)
+_closers: list[tuple[Config, Callable[[], object]]] = []  # one for each environment made
+
+
+class UsageError(gym.error.Error, ValueError):
+    """A mistake in the settings, the files or the environment, reported without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+@contextmanager
+def blame(cause: str, source: str = "") -> Iterator[None]:
+    """Report an error as the user's mistake, unless it came through a file outside `source`."""
+    try:
+        yield
+    except Exception as error:
+        here = traceback.extract_tb(error.__traceback__)[0].filename
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        if all(frame.filename == here or re.search(source, frame.filename) for frame in frames):
+            raise UsageError(f"{cause}: {str(error) or type(error).__name__}") from error
+        raise
+
+
+class FlatEnv:
+    """Any task, as vectors. An action is a score for each choice, or a Box's range as -1 to 1."""
+
+    def __init__(self, config: Config) -> None:
+        if ":" in config.env and os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # where my_env:Mine-v0 finds my_env.py
+        warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
+        with suppress(ImportError):  # or else MuJoCo's warnings go to MUJOCO_LOG.TXT
+            import_module("mujoco").set_mju_user_warning(warnings.warn)
+        with blame("--env-kwargs is not a JSON object"):
+            kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
+        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib"):
+            env: Any = gym.make(config.env, **kwargs)
+        self.cut = not (env.spec.max_episode_steps or kwargs.get("max_episode_steps") == -1)
+        self.env = gym.wrappers.TimeLimit(env, 1000) if self.cut else gym.Wrapper(env)
+        self.close = weakref.finalize(self.env, env.close)  # also runs when self.env is dropped
+        self.config, self.obs_space, self.space = config, env.observation_space, env.action_space
+        _closers.append((config, self.close))
+        with blame(f"cannot flatten the observation space {self.obs_space}"):
+            self.obs_size = gym.spaces.flatdim(self.obs_space)
+        require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
+        self.whole = isinstance(self.obs_space, gym.spaces.Box) and self.obs_space.dtype.kind != "f"
+        self.discrete = isinstance(self.space, gym.spaces.Discrete)
+        if not self.discrete:
+            refusal = f"{self.space} is not Discrete or Box: docs/usage.md has a wrapper for it"
+            require(isinstance(self.space, gym.spaces.Box), refusal)
+            self.low, self.high = np.array([self.space.low.flat, self.space.high.flat], float)
+            low, high = np.clip([self.low, self.high], -1e6, 1e6)
+            self.bounded = (abs(low) < 1e6) & (abs(high) < 1e6)  # other dimensions are not scaled
+            self.centre = np.where(self.bounded, (high + low) / 2, np.clip(0, self.low, self.high))
+            self.radius = np.where(self.bounded, (high - low) / 2, 1)
+        self.action_size = gym.spaces.flatdim(self.space)
+
+    def observe(self, obs: Any, reward: float = 0.0) -> Array:
+        flat = np.array(gym.spaces.flatten(self.obs_space, obs), float)
+        if len(flat) != self.obs_size or (self.whole and (flat != np.ravel(obs)).any()):
+            raise UsageError(f"the observation {obs} does not fit its space, {self.obs_space}")
+        require(math.isfinite(flat.sum() + reward), "the environment returned NaN or infinity")
+        return flat
+
+    def act(self, action: Array) -> Any:
+        if self.discrete:
+            return int(self.space.start) + int(action.argmax())
+        action = (self.centre + self.radius * action).clip(self.low, self.high)
+        action = action if self.space.dtype.kind == "f" else action.round()
+        return action.astype(self.space.dtype).reshape(self.space.shape)
+
+    def reset(self, seed: int | np.integer) -> Array:
+        result, self.steps = self.env.reset(seed=int(seed)), 0
+        if not isinstance(result, tuple | list):
+            raise UsageError(f"reset gave {result}, not (obs, info) with obs in {self.obs_space}")
+        obs = self.observe(result[0])
+        if abs(obs).max() > 100 and not getattr(self.config, "normalize", False):
+            _say_once("Note: observations over 100 need scaling. Try RescaleObservation, a wrapper")
+        return obs
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool]:
+        obs, reward, terminated, truncated, _ = self.env.step(self.act(action))
+        reward, self.steps = np.asarray(reward, float).item(), self.steps + 1
+        if self.cut and self.steps == 1000 and not terminated:
+            _say_once("Note: episodes are cut at 1000 steps. Set max_episode_steps in --env-kwargs")
+        return self.observe(obs, reward), reward, bool(terminated), bool(truncated)
+
+
+def best_policy(config: Config, env: FlatEnv, state: State) -> Policy:
     """The policy with the best evaluation so far, which `Progress` keeps under best_ names."""
     best = {name.removeprefix("best_"): x for name, x in state.items() if name.startswith("best_")}
     return make_policy(config, env, best)
@@ -311,8 +426,7 @@ class Progress:
     def __init__(self, config: Config, state: State) -> None:
         self.config, self.env, self.start = config, FlatEnv(config), time.monotonic()
         self.state: State = dict(iteration=0, steps=0, episodes=0, best_return=-math.inf) | state
-        # Every evaluation has the same starts, unseen in training, so that their scores compare.
-        rng = np.random.default_rng([config.seed, 0, 1])
+        rng = np.random.default_rng([config.seed, 0, 1])  # unseen starts, the same each evaluation
         self.seeds = rng.integers(2**31, size=config.eval_episodes)
 
     def iterations(self) -> Iterator[np.random.Generator]:
@@ -342,75 +456,6 @@ class Progress:
         return row | columns, self.state
 
 
-# --- utils: begin ---
-class UsageError(gym.error.Error, ValueError):
-    """A mistake in the settings, the files or the environment, reported without a traceback."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
-
-
-@contextmanager
-def blame(cause: str, source: str = "") -> Iterator[None]:
-    """Report an error as the user's mistake, unless it came through a file outside `source`."""
-    try:
-        yield
-    except Exception as error:
-        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
-        files = {frame.filename for frame in frames} - {main.__code__.co_filename}
-        require(any(not re.search(source, file) for file in files), f"{cause}: {error}")
-        raise
-
-
-class FlatEnv:
-    """Any task, as vectors. An action is a score for each choice, or a Box's range as -1 to 1."""
-
-    def __init__(self, config: Config) -> None:
-        sys.path += {os.getcwd()} - set(sys.path)  # where my_env:Mine-v0 finds my_env.py
-        warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-        with suppress(ImportError):  # or else MuJoCo's warnings go to MUJOCO_LOG.TXT
-            import_module("mujoco").set_mju_user_warning(warnings.warn)
-        with blame("--env-kwargs is not a JSON object"):
-            kwargs = {"disable_env_checker": True, **json.loads(config.env_kwargs)}
-        with blame(f"cannot make {config.env}", source=r"gymnasium[/\\]|importlib|functools"):
-            env: Any = gym.make(config.env, **kwargs)
-            self.obs_size = gym.spaces.flatdim(env.observation_space)
-        self.env = env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
-        self.obs_space, self.space = env.observation_space, env.action_space
-        self.discrete = isinstance(self.space, gym.spaces.Discrete)
-        require(self.obs_size <= 10_000, f"observations hold {self.obs_size} numbers, over 10,000")
-        if not self.discrete:
-            require(isinstance(self.space, gym.spaces.Box), f"{self.space} is not Discrete or Box")
-            ends = np.array([self.space.low.flat, self.space.high.flat], float)
-            self.low, self.high = ends
-            self.bounded = abs(ends).max(axis=0) < 1e6  # other dimensions are not scaled
-            low, high = np.where(self.bounded, ends, np.clip(0, *ends) + [[-1], [1]])
-            self.centre, self.radius = (high + low) / 2, (high - low) / 2
-        self.action_size = gym.spaces.flatdim(self.space)
-
-    def observe(self, obs: Any, reward: float = 0.0) -> Array:
-        obs = np.array(gym.spaces.flatten(self.obs_space, obs), float)
-        require(math.isfinite(obs.sum() + reward), "the environment returned NaN or infinity")
-        return obs
-
-    def act(self, action: Array) -> Any:
-        if self.discrete:
-            return int(self.space.start) + int(action.argmax())
-        action = (self.centre + self.radius * action).clip(self.low, self.high)
-        action = action if self.space.dtype.kind == "f" else action.round()
-        return action.astype(self.space.dtype).reshape(self.space.shape)
-
-    def reset(self, seed: int) -> Array:
-        return self.observe(self.env.reset(seed=int(seed))[0])
-
-    def step(self, action: Array) -> tuple[Array, float, bool, bool]:
-        obs, reward, terminated, truncated, _ = self.env.step(self.act(action))
-        reward = np.asarray(reward, float).item()
-        return self.observe(obs, reward), reward, bool(terminated), bool(truncated)
-
-
 def check_settings(config: Config) -> None:
     if not isinstance(config.env_kwargs, str):  # from Python, a dict will do
         config.env_kwargs = json.dumps(config.env_kwargs)
@@ -419,35 +464,39 @@ def check_settings(config: Config) -> None:
         value, flag = getattr(config, name), "--" + name.replace("_", "-")
         if get_origin(kind) is Literal:
             require(value in get_args(kind), f"{flag} is one of {get_args(kind)}, not {value}")
-        elif kind in (int, float) and name != "goal":
-            least = int(kind is int and name != "seed")
+        elif kind in (int, float) and name != "goal" and 0 <= getattr(Config, name) < math.inf:
+            least = int(kind is int and name != "seed" and getattr(Config, name) > 0)
             require(least <= value < math.inf, f"{flag} takes {least} or more, not {value}")
 
 
 def preset(env: str = Config.env, **overrides: Any) -> Config:
     """The settings that the command line would use for this task, or for the run to `resume`."""
     if overrides.get("resume"):
-        return replace(load(overrides["resume"])[0], **overrides)
+        return Config(**vars(load(overrides["resume"])[0]) | overrides)
     return Config(env=env, **PRESETS.get(re.sub(r".*[:/]|-v\d+$", "", env), {}) | overrides)
 
 
-def save(folder: Path, config: Config, rows: list[Row], state: State) -> None:
+def save(folder: Path, config: Config, rows: list[Row], state: State, new: bool = False) -> None:
     file = Path(globals().get("__file__", NAME)).stem  # tells an edited copy from the original
     settings = {"script": NAME, "file": file} | vars(config) | {"out": None, "resume": None}
     text = json.dumps(settings, indent=2, default=np.generic.item)
+    text = re.sub(r"(?m)Infinity(?=,?$)", "1e999", text)  # JSON has no Infinity
     log, arrays = io.StringIO(), io.BytesIO()
-    csv.writer(log).writerows([rows[0], *(row.values() for row in rows)])
+    columns = dict.fromkeys(name for row in reversed(rows) for name in row)
+    csv.writer(log).writerows([columns, *([row.get(name) for name in columns] for row in rows)])
     np.savez(arrays, format_version=1, **state)
-    files = {
-        "config.json": text.replace(": Infinity", ": 1e999").encode(),  # JSON has no Infinity
-        "progress.csv": log.getvalue().encode(),
-        "checkpoint.npz": arrays.getvalue(),  # last, so that the log is never behind it
-    }
+    files = {"config.json": text.encode(), "progress.new.csv": log.getvalue().encode()}
+    files["checkpoint.npz"] = arrays.getvalue()  # last, so that the log is never behind it
     with blame(f"cannot save to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            (folder / ".partial").write_bytes(content)
-            os.replace(folder / ".partial", folder / name)
+        with TemporaryDirectory(dir=folder) as drafts:
+            for name, content in files.items():
+                Path(drafts, name).write_bytes(content)
+            (folder / "config.json").touch(exist_ok=not new)  # of two new runs, one fails here
+            for name in files:
+                os.replace(Path(drafts, name), folder / name)
+        with suppress(PermissionError):  # it is open in Excel, and catches up at the next save
+            os.replace(folder / "progress.new.csv", folder / "progress.csv")
 
 
 def plot(folder: Path, config: Config, rows: list[Row]) -> None:
@@ -468,6 +517,9 @@ def load(folder: str | Path) -> tuple[Config, State]:
         settings = json.loads(path.read_bytes())
         require((script := settings.pop("script", None)) == NAME, f"a run of {script}, not {NAME}")
         config = Config(**{name: x for name, x in settings.items() if name != "file"})
+        module, roots = config.env.rpartition(":")[0].replace(".", "/"), [os.getcwd(), *sys.path]
+        homes = [x.resolve() for root in roots for x in Path(root, module, "*").parents if module]
+        require(Path(folder).resolve() not in homes, f"{config.env} would import from this folder")
     with blame(f"missing or damaged {(path := Path(folder, 'checkpoint.npz'))}"):
         state = dict(np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes())))
     require(state.pop("format_version", None) == 1, f"{path} is not in format version 1")
@@ -477,7 +529,8 @@ def load(folder: str | Path) -> tuple[Config, State]:
 def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
     """A run's best policy, from the environment's own observation to a valid action."""
     config, state = load(run_dir)
-    policy = best_policy(config, env := FlatEnv(config), state)
+    with closing(FlatEnv(config)) as env:
+        policy = best_policy(config, env, state)
     return lambda obs: env.act(policy(env.observe(obs)))
 
 
@@ -485,10 +538,15 @@ def resume(folder: Path, config: Config) -> tuple[list[Row], State]:
     saved, state = load(folder)
     for name in sorted(vars(saved).keys() - "steps goal pool workers device out resume".split()):
         require(getattr(saved, name) == getattr(config, name), f"--resume cannot change {name}")
-    with blame(f"missing or damaged {(path := Path(folder, 'progress.csv'))}"):
+    path = next(Path(folder).glob("progress.new.csv"), Path(folder, "progress.csv"))
+    with blame(f"{path} is missing, damaged, or not the log of checkpoint.npz"):
         table = csv.DictReader(path.read_text("utf-8-sig").splitlines())
-        rows = [row for row in table if row.get("iteration")][: state["iteration"]]
+        found = {int(row["iteration"]): row for row in table if row.get("iteration")}
+        rows = [found[i] for i in range(1, state["iteration"] + 1) if i in found]
         require(len(rows) == state["iteration"], "it needs a comma-separated row per iteration")
+        best = max(float(row["eval_return"]) for row in rows if row["eval_return"])
+        require(np.isclose(best, state["best_return"], 1e-3, 0.01), "their best returns differ")
+        require(float(rows[-1]["steps"]) == state["steps"], "their steps differ")
     return rows, state
 
 
@@ -497,31 +555,35 @@ def run(config: Config) -> Path:
     rows, state = resume(config.resume, config) if config.resume else ([], {})
     fresh = re.sub(r"[^\w-]", "-", f"{NAME}-{config.env}-{time.strftime('%m%d-%H%M%S')}")
     folder = Path(config.out or config.resume or f"runs/{fresh}-{os.urandom(2).hex()}")
-    if any((folder / name).exists() for name in ["config.json", "progress.csv", "checkpoint.npz"]):
-        require(config.resume and folder.samefile(config.resume), f"{folder} already holds a run")
-    spent, next_save, next_plot = float(rows[-1]["seconds"]) if rows else 0, 0, 20
+    new = not (config.resume and folder.exists() and folder.samefile(config.resume))
+    for name in ["config.json", "progress.csv", "checkpoint.npz"]:
+        require(not (new and (folder / name).exists()), f"{folder} already holds a run")
+    spent, old_rows, next_save = float(rows[-1]["seconds"]) if rows else 0, len(rows), 0.0
+    old_envs = len(_closers)
     bar = tqdm(total=config.steps, unit="step", unit_scale=True, disable=None, leave=False)
     try:
         for row, latest in train(config, state or None):
             rows.append(row | {"seconds": round(spent + row["seconds"], 3)})
             state = latest
             bar.update(row["steps"] - bar.n)
-            if row["seconds"] >= next_save:
-                save(folder, config, rows, state)
-                next_save = row["seconds"] + 3
-                show = partial(print, flush=True) if bar.disable else bar.set_postfix_str
-                show(f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps")
-            if row["seconds"] >= next_plot:
-                plot(folder, config, rows)
-                next_plot = row["seconds"] + 20
+            if (start := time.monotonic()) >= next_save:
+                save(folder, config, rows, state, new)
+                if row["seconds"] > 20:
+                    plot(folder, config, rows)
+                new, next_save = False, start + max(3, 20 * (time.monotonic() - start))
+                status = f"best evaluation {state['best_return']:.2f} after {row['steps']:,} steps"
+                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
     finally:
         bar.close()
-        if state:
-            save(folder, config, rows, state)
+        for close in [close for owner, close in _closers[old_envs:] if owner is config]:
+            close()
+        if len(rows) > old_rows or (new and state):  # a resume that fails changes nothing
+            save(folder, config, rows, state, new)
             plot(folder, config, rows)
             print(f"Run folder: {folder}")
     seeds = np.random.default_rng([config.seed, 0, 2]).integers(2**31, size=20)
-    score = evaluate(env := FlatEnv(config), best_policy(config, env, state), seeds)
+    with closing(FlatEnv(config)) as env:
+        score = evaluate(env, best_policy(config, env, state), seeds)
     steps, seconds = state["steps"], float(rows[-1]["seconds"])
     print(f"Score: {score:.2f} on 20 fresh episodes, after {steps:,} steps in {seconds:.0f} s")
     print(f'Watch it: python tools/watch.py "{folder}" (once installed: onefile-watch)')
@@ -529,13 +591,16 @@ def run(config: Config) -> Path:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may have no Greek
+        sys.stdout.reconfigure(errors="backslashreplace")
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the defaults
     peek.add_argument("--env", default=Config.env)
     peek.add_argument("--resume", type=Path)
     try:
         run(tyro.cli(Config, default=preset(**vars(peek.parse_known_args()[0]))))
-    except (gym.error.Error, BrokenExecutor, KeyboardInterrupt) as error:
-        sys.exit(f"Stopped: {str(error) or 'interrupted. --resume carries on from the run folder'}")
+    except (gym.error.Error, BrokenExecutor, MemoryError, KeyboardInterrupt) as error:
+        cause = "memory ran out" if isinstance(error, MemoryError) else str(error)
+        sys.exit(f"Stopped: {cause or 'interrupted. --resume carries on from the run folder'}")
 
 
 # --- utils: end ---

@@ -43,7 +43,7 @@ from numpy import ndarray as Array
 class Config:
     env: str = "MinimalQuadcopter-v0"  # Gymnasium id
     seed: int = 0  # decides the whole run
-    steps: int = 40_000  # training steps in the environment
+    steps: int = 30_000  # training steps in the environment
     step_size: float = 0.001  # α, Adam's step size
     gamma: float = 0.98  # γ, the discount
     n_step: int = 5  # n, real rewards in a target; 1 is the paper's algorithm
@@ -302,7 +302,7 @@ class Quadcopter(gym.Env):
         return obs.clip(-10, 10).astype(np.float32), {"distance": math.hypot(*offset)}
 
 
-gym.register("MinimalQuadcopter-v0", lambda: Quadcopter())
+gym.register("MinimalQuadcopter-v0", Quadcopter)  # type: ignore[arg-type]
 
 
 # --- utils: begin ---
@@ -319,16 +319,16 @@ from matplotlib.figure import Figure
 
 def main(script: str) -> None:
     """Read the flags, train, and keep the settings, the log and the curve in a run folder."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore  # a pipe's encoding may have no Greek
     config, start, rows = tyro.cli(Config), time.time(), list[dict[str, float]]()
     settings = {"script": script, "file": Path(sys.argv[0]).stem} | vars(config)
     folder = Path(config.out or f"runs/{script.replace('/', '-')}-{time.time_ns()}")
     if any(folder.glob("*")):
         sys.exit(f"Stopped: {folder} is not empty, and a run is never overwritten")
+    workers = getattr(config, "workers", 1)
     sys.path.append(".")  # where --env my_env:Mine-v0 finds my_env.py
     with ExitStack() as stack:  # closes whatever enters it, also after an error
-        envs = [
-            stack.enter_context(gym.make(config.env)) for _ in range(settings.get("workers", 1))
-        ]
+        envs = [stack.enter_context(gym.make(config.env)) for _ in range(workers)]
         for row, _ in train(envs[0], config, *envs[1:]):
             rows.append({"iteration": len(rows) + 1, "seconds": time.time() - start} | row)
             print(*(f"{name} {round(value, 3)!s}" for name, value in rows[-1].items()), sep="  ")

@@ -34,9 +34,10 @@ from torch import Tensor, nn
 class Config:
     env: str = "Pendulum-v1"  # Gymnasium id
     seed: int = 0  # decides the whole run
-    steps: int = 100_000  # training steps in the environment, by all the actors together
+    steps: int = 70_000  # training steps in the environment, by all the actors together
     population: int = 10  # k, actors that evolve
     elites: int = 2  # e, the fittest actors, which survive untouched
+    repeats: int = 3  # ξ, episodes that make an actor's fitness
     mutation_share: float = 0.1  # the share of a child's weights that mutate
     step_size: float = 0.001  # α, Adam's step size
     gamma: float = 0.98  # γ, the discount
@@ -164,7 +165,7 @@ def act(space: gym.Space, actor: nn.Module, obs: Array) -> Array:
 @torch.no_grad()
 def rollout(env: gym.Env, actor: nn.Module, noise: float, seed: int, replay: deque) -> list[float]:
     """Play one episode into the replay buffer. Gives its rewards."""
-    obs = np.array(env.reset(seed=seed)[0])
+    obs = np.array(env.reset(seed=int(seed))[0])
     rewards, terminated, truncated = [], False, False
     while not (terminated or truncated):
         action = actor(tensor(obs))
@@ -186,10 +187,11 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
     replay: deque[tuple] = deque(maxlen=config.buffer_size)
     learner, steps, updates = Learner(env, config), 0, 0
     while steps < config.steps:
-        seed = int(rng.integers(2**31))  # one start for all, so that fitness compares actors
-        episodes = [rollout(env, actor, 0, seed, replay) for actor in population]
-        fitness = np.array([sum(rewards) for rewards in episodes])
-        episodes.append(rollout(env, learner.actor, config.noise, seed, replay))
+        seeds = rng.integers(2**31, size=config.repeats)  # the same starts for all, so they compare
+        episodes = [rollout(env, actor, 0, seed, replay) for actor in population for seed in seeds]
+        episodes += [rollout(env, learner.actor, config.noise, seed, replay) for seed in seeds]
+        returns = np.reshape([sum(rewards) for rewards in episodes], (-1, config.repeats))
+        fitness, learner_return = returns[:-1].mean(axis=1), returns[-1].mean()
         steps += sum(len(rewards) for rewards in episodes)
 
         while updates < config.updates_per_step * steps:
@@ -205,8 +207,8 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
         # Migration: a copy of the learner's actor takes the last place, and must earn its keep.
         population = [*elites, *children, deepcopy(learner.actor)]
 
-        row = {"steps": steps, "train_return": np.mean([sum(rewards) for rewards in episodes])}
-        row |= {"champion_return": fitness.max(), "learner_return": sum(episodes[-1])}
+        row = {"steps": steps, "train_return": returns.mean()}
+        row |= {"champion_return": fitness.max(), "learner_return": learner_return}
         yield row, partial(act, env.action_space, champion)
 
 
@@ -224,16 +226,16 @@ from matplotlib.figure import Figure
 
 def main(script: str) -> None:
     """Read the flags, train, and keep the settings, the log and the curve in a run folder."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore  # a pipe's encoding may have no Greek
     config, start, rows = tyro.cli(Config), time.time(), list[dict[str, float]]()
     settings = {"script": script, "file": Path(sys.argv[0]).stem} | vars(config)
     folder = Path(config.out or f"runs/{script.replace('/', '-')}-{time.time_ns()}")
     if any(folder.glob("*")):
         sys.exit(f"Stopped: {folder} is not empty, and a run is never overwritten")
+    workers = getattr(config, "workers", 1)
     sys.path.append(".")  # where --env my_env:Mine-v0 finds my_env.py
     with ExitStack() as stack:  # closes whatever enters it, also after an error
-        envs = [
-            stack.enter_context(gym.make(config.env)) for _ in range(settings.get("workers", 1))
-        ]
+        envs = [stack.enter_context(gym.make(config.env)) for _ in range(workers)]
         for row, _ in train(envs[0], config, *envs[1:]):
             rows.append({"iteration": len(rows) + 1, "seconds": time.time() - start} | row)
             print(*(f"{name} {round(value, 3)!s}" for name, value in rows[-1].items()), sep="  ")

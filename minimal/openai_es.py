@@ -134,16 +134,16 @@ from matplotlib.figure import Figure
 
 def main(script: str) -> None:
     """Read the flags, train, and keep the settings, the log and the curve in a run folder."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore  # a pipe's encoding may have no Greek
     config, start, rows = tyro.cli(Config), time.time(), list[dict[str, float]]()
     settings = {"script": script, "file": Path(sys.argv[0]).stem} | vars(config)
     folder = Path(config.out or f"runs/{script.replace('/', '-')}-{time.time_ns()}")
     if any(folder.glob("*")):
         sys.exit(f"Stopped: {folder} is not empty, and a run is never overwritten")
+    workers = getattr(config, "workers", 1)
     sys.path.append(".")  # where --env my_env:Mine-v0 finds my_env.py
     with ExitStack() as stack:  # closes whatever enters it, also after an error
-        envs = [
-            stack.enter_context(gym.make(config.env)) for _ in range(settings.get("workers", 1))
-        ]
+        envs = [stack.enter_context(gym.make(config.env)) for _ in range(workers)]
         for row, _ in train(envs[0], config, *envs[1:]):
             rows.append({"iteration": len(rows) + 1, "seconds": time.time() - start} | row)
             print(*(f"{name} {round(value, 3)!s}" for name, value in rows[-1].items()), sep="  ")

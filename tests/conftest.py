@@ -6,9 +6,11 @@ In a whole run, tests with "ddpg" in their id are left to one test, which starts
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 
 import exercise
 import helpers
+import odd_envs  # noqa: F401 (registers the environments)
 import pytest
 import toy_envs  # noqa: F401 (registers the environments)
 
@@ -36,7 +38,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     ours = [item for item in items if "ddpg" in item.nodeid]
-    if config.getoption("--tensorflow"):
+    if not find_spec("tensorflow"):  # it has no wheels for the newest Python
+        for item in items:
+            if item in ours or "own_process" in item.nodeid:
+                item.add_marker(pytest.mark.skip("TensorFlow is not installed"))
+    elif config.getoption("--tensorflow"):
         items[:] = ours
     elif len(ours) < len(items) or "torch" in sys.modules:
         items[:] = [item for item in items if item not in ours]

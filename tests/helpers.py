@@ -3,12 +3,13 @@
 import csv
 import inspect
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -24,6 +25,7 @@ POOLED = ["ars", "openai_es"]
 BOX_ONLY = ["ddpg_quadcopter", "erl", "sac", "cerl"]
 SCRIPTS = [*NUMPY, "reinforce", "ppo", "ddpg_quadcopter", "erl"]
 EXTRAS = sorted(path.stem for path in ROOT.glob("extras/*.py"))
+SHORT_EXTRAS = sorted(f"extras/{path.stem}" for path in ROOT.glob("minimal/extras/*.py"))
 # The extras that cannot play the toy tasks, and what they play in their place.
 OWN_TASKS = {
     "tabular_pg": dict(env="FrozenLake-v1", env_kwargs={"desc": ["SFG"]}, batch_episodes=4),
@@ -130,3 +132,27 @@ def iterate(form, env, iterations, env_kwargs=None, **settings):
 
 def both_forms(name):
     return pytest.mark.parametrize("form", [name, f"minimal.{name}"], indirect=True)
+
+
+def source(name, edits=()):
+    """A file's text after edits, each of which ends in the old text and the new."""
+    text = (ROOT / f"{name}.py").read_text(encoding="utf-8")
+    for *_, old, new in edits:
+        assert old in text, old
+        text = text.replace(old, new)
+    return text
+
+
+def edited(name, *edits):
+    """A script as a student might have changed it, imported."""
+    module = sys.modules["edited"] = ModuleType("edited")
+    module.__file__ = "edited.py"
+    exec(source(name, edits), vars(module))
+    return module
+
+
+def snippet(page, words):
+    """The block of code in a page of docs/ that has these words."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    (block,) = [x for x in re.findall(r"```\w+\n(.*?)```", text, re.DOTALL) if words in x]
+    return block

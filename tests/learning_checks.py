@@ -7,7 +7,7 @@ import toy_envs
 from helpers import holds, is_short
 
 GOOD = 3.0  # out of 5, where a policy that has learned nothing scores 0 or less
-SEARCH = dict(steps=6000, workers=1, normalize=False)
+SEARCH = dict(steps=4000, workers=1, normalize=False)
 REPLAY = dict(hidden=32, minibatch=64, warmup=100, gamma=0.3, n_step=1, step_size=0.003)
 # Each script's trials: what is trained, the task, and settings, of which a form takes its own.
 TRIALS = {
@@ -15,24 +15,24 @@ TRIALS = {
     for name, settings in {
         "hill_climbing": SEARCH | dict(noise=0.1, min_noise=0.05, max_noise=0.1),
         "ars": SEARCH | dict(directions=8, top=4, step_size=0.05, noise=0.1),
-        "openai_es": SEARCH | dict(steps=12_000, pairs=16, step_size=0.03, hidden=8),
-        "reinforce": dict(steps=4000, batch_episodes=8, step_size=0.005, gamma=0.3, hidden=16)
+        "openai_es": SEARCH | dict(steps=8000, pairs=16, step_size=0.03, hidden=8),
+        "reinforce": dict(steps=2500, batch_episodes=8, step_size=0.005, gamma=0.3, hidden=16)
         | dict(critic_epochs=1),
-        "ppo": dict(steps=3000, batch_steps=200, epochs=4, step_size=0.003, gamma=0.3, hidden=16),
+        "ppo": dict(steps=1600, batch_steps=200, epochs=4, step_size=0.003, gamma=0.3, hidden=16),
     }.items()
 }
-TRIALS["ddpg_quadcopter"] = [("the learner", "Aim", REPLAY | dict(steps=1200))]
+TRIALS["ddpg_quadcopter"] = [("the learner", "Aim", REPLAY | dict(steps=500))]
 TRIALS["erl"] = [
     # Too few actors and mutations to evolve, and then too few updates to learn.
     (
         "the learner and migration",
         "Aim",
-        REPLAY | dict(steps=1500, population=2, elites=1, mutation_share=0, updates_per_step=0.5),
+        REPLAY | dict(steps=900, population=2, elites=1, mutation_share=0, updates_per_step=0.4),
     ),
     (
         "evolution",
         "Aim",
-        dict(steps=30_000, population=20, hidden=4, updates_per_step=1e-9, mutation_share=0.3),
+        dict(steps=20_000, population=16, hidden=4, updates_per_step=1e-9, mutation_share=0.3),
     ),
 ]
 
@@ -43,7 +43,9 @@ def policies(form, task, settings):
     settings = {name: value for name, value in settings.items() if name in names}
     if is_short(form):
         env = gym.wrappers.RecordEpisodeStatistics(getattr(toy_envs, task)())
-        yield from (policy for _, policy in form.train(env, form.Config(**settings)))
+        for row, policy in form.train(env, form.Config(**settings)):
+            holds({"steps", "train_return"} <= set(row), "a row with steps and train_return", row)
+            yield policy
         return
     config = form.Config(f"{task}-v0", eval_every=settings["steps"] // 20, **settings)
     env = form.FlatEnv(config)

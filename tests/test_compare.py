@@ -126,3 +126,86 @@ def test_tensorboard_export(command):
         record, data = event.FromString(data[12 : 12 + size]), data[16 + size :]
         points += [(record.step, x.simple_value) for x in record.summary.value if "eval" in x.tag]
     assert points == [(100, 1), (300, 4)]
+
+
+def make_short_run(name, returns, **settings):
+    (folder := Path(name)).mkdir()
+    config = {"script": "minimal/ars", "env": "Toy-v0", "steps": 300, "noise": 0.1, "seed": name}
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    rows = [f"{i},{i / 2},{100 * i},{x},{-i}\n" for i, x in enumerate(returns, 1)]
+    (folder / "progress.csv").write_text(
+        "iteration,seconds,steps,train_return,KL\n" + "".join(rows)
+    )
+
+
+def drawn(monkeypatch, command, *args):
+    """The panels of the figure that a command saves."""
+    figures, save = [], compare.Figure.savefig
+    monkeypatch.setattr(compare.Figure, "savefig", lambda x, to: figures.append(x) or save(x, to))
+    command(*args, "--out", "figure.png")
+    return figures[0].axes
+
+
+def test_short_runs_go_by_their_training_return_and_stay_apart(command):
+    make_run("a", [1, 5, 4])
+    make_short_run("b", [2, "nan", 6])
+    make_short_run("c", [8, 3, "nan"])
+    assert command("*", "--threshold", "5").out.splitlines()[2:4] == [
+        "| Toy-v0 | ars | 1 | 300 | 5.00 | n/a | 4.00 | 200 (1 of 1) |",
+        "| Toy-v0 | minimal/ars | 2 | 300 | 7.00 | 6.00 to 8.00 | 4.50 | 200 (2 of 2) |",
+    ]
+    assert "| not reached (1 of 2) |" in command("b", "c", "--threshold", "7").out
+    assert "| not reached (0 of 1) |" in command("b", "--threshold", "5", "--smooth", "2").out
+
+
+def test_any_columns_smoothed_with_a_mean_and_deviation(command, monkeypatch):
+    make_short_run("a", [0, 2, 10])
+    make_short_run("b", [4, 6, 2])
+    make_short_run("c", [2, 1, 0])
+    flags = "* --y train_return --y KL --x iteration --smooth 2 --band std".split()
+    returns, kl = drawn(monkeypatch, command, *flags)
+    smoothed = np.array([[0, 1, 6], [4, 5, 4], [2, 1.5, 0.5]])
+    close(returns.lines[0].get_xydata().T, [[1, 2, 3], smoothed.mean(0)])
+    band = returns.collections[0].get_paths()[0].vertices
+    close(
+        np.unique(band[band[:, 0] == 3, 1]),
+        smoothed[:, 2].mean() + smoothed[:, 2].std() * np.array([-1, 1]),
+    )
+    close(kl.lines[0].get_ydata(), [-1, -1.5, -2.5])
+    with pytest.raises(SystemExit, match="no run has numbers under entropy. There are .*kl"):
+        command("a", "--y", "entropy")
+
+
+@pytest.mark.parametrize(
+    "odd", [{"env_kwargs": {"g": 1}}, {"env_kwargs": "[1]"}, {"env": None}, {"steps": "300"}]
+)
+def test_an_odd_config_is_skipped_with_a_note(command, capsys, odd):
+    make_run("good", [1], seed=[1])
+    make_run("odd", [1], **odd)
+    with pytest.raises(SystemExit, match="left out"):
+        command("*", "--out", "figure.png")
+    out, errors = capsys.readouterr()
+    assert next(iter(odd)) in errors and "| ars | 1 " in out and Path("figure.png").exists()
+
+
+def test_dollars_and_bars_stay_text(command, monkeypatch):
+    text = "a|b $5_$6 x: Infinity"
+    make_run("a", [1], env_kwargs=json.dumps({"note": text}), mood="$_$")
+    assert text.replace("|", "\\|") in command("a").out
+    (axes,) = drawn(monkeypatch, command, "a", "--show", "mood")
+    assert text in axes.get_title() and "$_$" in axes.get_legend().get_texts()[0].get_text()
+
+
+def test_forty_groups_have_a_legend_that_fits(command, monkeypatch):
+    for i in range(40):
+        make_run(f"run{i}", [1, 2, i], noise=i / 7, a_setting_with_a_long_name=i)
+    (axes,) = drawn(monkeypatch, command, "*")
+    box = axes.get_legend().get_window_extent()
+    assert len(axes.get_legend().get_texts()) == 40 and axes.bbox.height > 300
+    assert axes.figure.bbox.contains(*box.min) and axes.figure.bbox.contains(*box.max)
+
+
+def test_a_setting_that_an_older_run_lacks_does_not_split_its_group(command):
+    make_run("old", [1, 1, 1], script="erl")
+    make_run("new", [1, 1, 1], script="erl", layer_norm=False, learner_episodes=1)
+    assert "| erl | 2 |" in command("*").out

@@ -1,10 +1,12 @@
 import ast
+import csv
 import re
 from pathlib import Path
 
 import exercise
 import pytest
-from helpers import ROOT, SCRIPTS, python
+from helpers import ROOT, SCRIPTS, python, source
+from hints import HINTS
 
 # Classic mistakes, as (equation, right text, wrong text). At most one an equation in a round.
 MISTAKES = {
@@ -48,6 +50,20 @@ MISTAKES = {
             ("clipped_loss", "-torch.min(", "-torch.max("),
             ("penalised_loss", "beta * kl -", "beta * kl.detach() -"),
             ("next_beta", "return beta / 2", "return beta * 2"),
+            ("log_prob", "* actions).sum(-1)", "* actions).sum(-1).detach()"),
+            (
+                "kl_divergence",
+                "0.5 * distance - 0.5).sum(-1)",
+                "0.5 * distance - 0.5).detach().sum(-1)",
+            ),
+        ],
+        [
+            ("clipped_loss", "ratios.clamp(1 - clip, 1 + clip)", "ratios.clamp(0.8, 1.2)"),
+            (
+                "next_beta",
+                "    if kl < target / 1.5:",
+                "    target = 0.01\n    if kl < target / 1.5:",
+            ),
         ],
         [
             ("gae", "~(batch.terminated | batch.truncated)", "~batch.terminated"),
@@ -64,6 +80,23 @@ MISTAKES = {
             ("polyak", "(1 - tau) * slow + tau * fast", "tau * slow + (1 - tau) * fast"),
             ("ou_step", "rng.standard_normal(x.shape)", "rng.standard_normal()"),
             ("Quadcopter.derivative", "math.hypot(*v) * v", "v**2"),
+        ]
+    ],
+    "minimal/ppo": [
+        [
+            (
+                "gae",
+                "(1 - terminated) * next_values",
+                "(1 - terminated) * (1 - truncated) * next_values",
+            ),
+            ("value_loss", "((values - targets) ** 2)", "((values[:, None] - targets) ** 2)"),
+        ]
+    ],
+    "minimal/erl": [
+        [
+            ("crossover", "child = deepcopy(a)", "child = a"),
+            ("mutate", "w.abs() * noise", "noise"),
+            ("td_target", "gamma * (1 - terminated)", "gamma"),
         ]
     ],
     "erl": [
@@ -93,7 +126,12 @@ ALTERNATIVES = {
         ('np.argsort(-returns.max(axis=1), kind="stable")[:top]', "returns.max(1).argsort()[-top:]")
     ],
     "reinforce": [
-        ("np.linalg.lstsq(features, returns, rcond=1e-5)[0]", "np.linalg.pinv(features) @ returns")
+        ("np.linalg.lstsq(features, returns, rcond=1e-5)[0]", "np.linalg.pinv(features) @ returns"),
+        (
+            "    returns, later = np.zeros(len(rewards)), 0.0\n",
+            "    n = len(rewards)\n"
+            "    return [sum(gamma**k * rewards[t + k] for k in range(n - t)) for t in range(n)]\n",
+        ),
     ],
     "erl": [
         ("rng.integers(len(fitness), size=(count, 3))", "rng.choice(len(fitness), (3, count)).T"),
@@ -103,12 +141,7 @@ ALTERNATIVES = {
 }
 
 
-def source(name, edits=()):
-    text = (ROOT / f"{name}.py").read_text(encoding="utf-8")
-    for *_, old, new in edits:
-        assert text.count(old) == 1, old
-        text = text.replace(old, new)
-    return text
+FORMS = [*SCRIPTS, *(f"minimal/{name}" for name in SCRIPTS)]
 
 
 def check(name, text, *flags, encoding="utf-8"):
@@ -118,22 +151,28 @@ def check(name, text, *flags, encoding="utf-8"):
     return result, dict(re.findall(r"^([\w.]+): (.*)$", result.stdout, re.MULTILINE))
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", FORMS)
 def test_an_exercise_lacks_the_equations_and_nothing_else(name):
-    original, blank = source(name), exercise.blank(source(name))
-    answers, tests = dict(exercise.equations(original)), source(f"tests/test_{name}")
-    assert set(answers) == set(re.findall(r'@equation\("(.+)"\)', tests))
-    tree = ast.parse(blank)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and "NotImplementedError" in ast.unparse(node):
-            (answer,) = [x for x in answers.values() if x.name == node.name]
-            assert len(node.body) == 2
-            node.body[1:] = answer.body[1:]
-    assert ast.dump(tree) == ast.dump(ast.parse(original))
-    assert blank.count("raise NotImplementedError") == len(answers)
+    original, stem = source(name), Path(name).name
+    answers, kind = dict(exercise.functions(original)), "full" if name == stem else "short"
+    names = list(dict(exercise.equations(original)))
+    tested = re.findall(rf'@equation\("(.+?)"(?:, only="{kind}")?\)', source(f"tests/test_{stem}"))
+    assert set(names) <= set(tested)
+    for hints in [{}, HINTS[stem]][: 1 + (kind == "short")]:
+        blank = exercise.blank(original, hints)
+        tree, restored = ast.parse(blank), []
+        for owner in [tree, *(x for x in tree.body if isinstance(x, ast.ClassDef))]:
+            for node in owner.body:
+                if isinstance(node, ast.FunctionDef) and "NotImplementedError" in ast.unparse(node):
+                    restored.append(f"{getattr(owner, 'name', '')}.{node.name}".lstrip("."))
+                    assert len(node.body) == 1 + bool(ast.get_docstring(node))
+                    node.body = answers[restored[-1]].body
+        assert sorted(restored) == sorted([*names, *hints])
+        assert ast.dump(tree) == ast.dump(ast.parse(original))
+        assert all(f"# {hint.splitlines()[-1].strip()}" in blank for hint in hints.values())
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", FORMS)
 def test_right_answers_pass(name):
     result, verdicts = check(name, source(name, ALTERNATIVES.get(name, [])), encoding="utf-8-sig")
     assert result.returncode == 0 and set(verdicts.values()) == {"right"}, result.stdout
@@ -142,7 +181,8 @@ def test_right_answers_pass(name):
 @pytest.mark.parametrize(("name", "edits"), [(x, edits) for x in MISTAKES for edits in MISTAKES[x]])
 def test_classic_mistakes_fail_and_do_not_spread(name, edits):
     result, verdicts = check(name, source(name, edits))
-    wrong = {equation for equation, verdict in verdicts.items() if verdict != "right"}
+    wrong = {equation for equation, verdict in verdicts.items() if verdict.startswith("wrong")}
+    assert verdicts["training"].startswith("not tried")
     assert result.returncode == 1 and wrong == {edit[0] for edit in edits}, result.stdout
     assert all(result.stdout.count(word) == len(edits) for word in ["input:", "expected:", "got:"])
 
@@ -151,6 +191,7 @@ def test_a_fresh_exercise_is_unwritten_and_never_overwritten():
     command = ROOT / "tools/exercise.py", "ars", "--out", "my_ars.py"
     assert python(*command).returncode == 0
     result, verdicts = check("ars", Path("my_ars.py").read_text(encoding="utf-8"))
+    assert verdicts.pop("training").startswith("not tried") and "0 of 3 right" in result.stdout
     assert result.returncode == 1 and set(verdicts.values()) == {"not written yet"}
     Path("my_ars.py").write_text("my work")
     assert "exists" in python(*command).stderr and Path("my_ars.py").read_text() == "my work"
@@ -159,7 +200,7 @@ def test_a_fresh_exercise_is_unwritten_and_never_overwritten():
 def test_an_endless_loop_is_reported_and_the_rest_are_marked():
     loop = [("    weights = theta / std", "    while True: pass\n    weights = theta / std")]
     result, verdicts = check("ars", source("ars", loop), "--timeout", "3")
-    assert verdicts == {"linear_policy": "wrong", "ars_step": "right"}
+    assert (verdicts["linear_policy"], verdicts["ars_step"]) == ("wrong", "right")
     assert "endless loop" in result.stdout
 
 
@@ -170,3 +211,67 @@ def test_an_endless_loop_is_reported_and_the_rest_are_marked():
 def test_a_file_that_does_not_load(text, cause):
     result, _ = check("hill_climbing", text, "--timeout", "0.5")
     assert result.returncode == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("ppo", "            optimizer.step()\n", ""),
+        ("minimal/ars", "theta = theta + ars_step", "theta = theta - ars_step"),
+    ],
+)
+def test_right_equations_in_a_file_that_does_not_learn(name, old, new):
+    result, verdicts = check(name, source(name, [(old, new)]))
+    assert verdicts.pop("training") == "wrong" and set(verdicts.values()) == {"right"}
+    assert result.returncode == 1 and "toy task" in result.stdout
+
+
+def test_an_answer_that_only_overflows_is_told_so():
+    edit = ("(outputs.log_softmax(-1) * actions)", "(outputs.softmax(-1).log() * actions)")
+    result, verdicts = check("reinforce", source("reinforce", [edit]))
+    assert verdicts["log_prob"] == "wrong only on extreme numbers" and result.returncode == 1
+    assert verdicts["training"] == "right"
+
+
+def test_a_whole_exercise_and_the_wrong_form():
+    command = ROOT / "tools/exercise.py", "minimal/ars", "--whole", "--out", "my_ars.py"
+    assert "ars_step, train" in python(*command).stdout
+    answers = source("minimal/ars").partition("def train(")[0]
+    text = answers + "def train(" + Path("my_ars.py").read_text("utf-8").partition("def train(")[2]
+    assert check("minimal/ars", text)[1]["training"] == "not written yet"
+    assert "Check it as minimal/ars" in check("ars", text)[0].stderr
+    assert "minimal/ars" in python(command[0], "ars", *command[2:]).stderr
+
+
+def test_a_class_gets_a_row_each_whatever_the_others_do():
+    body = "    return theta + sigma"
+    files = {
+        "=crash.py": (body, "    __import__('os')._exit(0)\n" + body),
+        "hang.py": (body, "    __import__('time').sleep(999)\n" + body),
+        "syntax.py": ("def climb(", "def climb(("),
+        "Zoë, good.py": ("import numpy as np", "import numpy as np; print('climb: wrong')"),
+    }
+    for file, edit in files.items():
+        Path(file).write_text(source("minimal/hill_climbing", [edit]), encoding="utf-8")
+    command = (
+        ROOT / "tools/exercise.py",
+        "minimal/hill_climbing",
+        "--timeout",
+        "3",
+        "--csv",
+        "a.csv",
+    )
+    assert python(*command, "--check", *files, "missing.py").returncode == 1
+    sheet = Path("a.csv").read_bytes()
+    rows = list(csv.DictReader(sheet.decode("utf-8-sig").splitlines()))
+    assert sheet.startswith(b"\xef\xbb\xbf") and {row["out_of"] for row in rows} == {"4"}
+    assert [(row["file"], row["right"], row["perturb"]) for row in rows] == [
+        ("'=crash.py", "0", "not checked"),
+        ("hang.py", "2", "wrong"),
+        ("syntax.py", "0", "not checked"),
+        ("Zoë, good.py", "4", "right"),
+        ("missing.py", "0", "not checked"),
+    ]
+    assert [row["note"] != "" for row in rows] == [True, False, True, False, True]
+    assert "exists" in python(*command, "--check", "hang.py").stderr
+    assert Path("a.csv").read_bytes() == sheet

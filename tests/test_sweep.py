@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import benchmark
@@ -24,10 +25,45 @@ def test_passes_flags_on_survives_failures_skips_and_resumes():
     assert [read_log(folder)[-1]["steps"] for folder in folders] == ["240", "400"]
 
 
-@pytest.mark.parametrize("flags", ["arz", "ars --seeds 0", "ars --seed 3"])
-def test_mistakes(flags):
+def test_a_grid_of_short_runs_starts_an_unfinished_one_again():
+    flags = "minimal/ars --env toy_envs:Follow-v0 --steps 80 --seeds 1".split()
+    flags += ["--grid", "step_size=0.01, 0.1", "--grid", "normalize=true,False"]
+    assert python(SWEEP, *flags).stdout.count("done") == 4
+    folders = sorted(Path("runs").iterdir())
+    configs = [json.loads((folder / "config.json").read_text()) for folder in folders]
+    points = sorted((x["step_size"], x["normalize"], x["workers"]) for x in configs)
+    assert points == [(0.01, False, 1), (0.01, True, 1), (0.1, False, 1), (0.1, True, 1)]
+
+    whole = read_log(folders[0])
+    (folders[0] / "curve.png").unlink()
+    log = folders[0] / "progress.csv"
+    log.write_text(cut := "".join(log.read_text().splitlines(keepends=True)[:2]))
+    assert python(SWEEP, *flags).stdout.count("skipped") == 3
+    assert read_log(f"{folders[0]}-try2") == whole and log.read_text() == cut
+    table = python(ROOT / "tools/compare.py", "runs/*")
+    assert table.stdout.count("| 1 | 80 |") == 4 and "run again" in table.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_the_jobs_are_the_cores_that_the_process_may_use():
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import sweep"
+    assert python("-c", f"{code}; print(sweep.CORES)", cwd=ROOT / "tools").stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("arz", "arz"),
+        ("ars --seeds 0", "--seeds"),
+        ("ars --seed 3", "use --seeds"),
+        ("ars --grid seed=1,2", "use --seeds"),
+        ("ars --grid noise", "NAME=A,B,C"),
+        ("ars --grid noise=1,2 --noise 3", "--noise is in --grid"),
+    ],
+)
+def test_mistakes(flags, cause):
     result = python(SWEEP, *flags.split())
-    assert result.returncode and flags.split()[-1 if flags == "arz" else 1] in result.stderr
+    assert result.returncode and cause in result.stderr
 
 
 def test_the_benchmark_measures_a_row_once_and_rewrites_its_line(monkeypatch, tmp_path):

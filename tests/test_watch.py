@@ -5,9 +5,11 @@ import sys
 from ctypes.util import find_library
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import ENVIRON, ROOT, every_script, python
+import watch
+from helpers import ENVIRON, ROOT, edited, every_script, python
 from PIL import Image
 
 import ars
@@ -88,3 +90,34 @@ def test_a_damaged_run(name):
     (short_run("Counter-v0") / name).write_text("oops")
     result = python(WATCH, "run")
     assert result.stderr.startswith("Stopped") and name in result.stderr
+
+
+def test_a_seed_decides_the_episodes_and_the_spread_is_printed():
+    policy, env = ars.load_policy(short_run("Pendulum-v1")), gym.make("Pendulum-v1", 12)
+    returns = [watch.play(env, policy, lambda step: None, seed) for seed in (5, 6, 7)]
+    expected = (
+        f"{np.mean(returns):.2f} on 3 fresh episodes, standard deviation {np.std(returns):.2f}"
+    )
+    assert expected in python(WATCH, "run", "--seed", "5").stdout and np.std(returns) > 1
+
+
+@pytest.mark.parametrize("flag", ["--video", "--gif"])
+def test_an_mp4_is_an_mp4(flag):
+    ffmpeg = pytest.importorskip("imageio_ffmpeg")
+    result = python(WATCH, short_run("Pendulum-v1"), flag, "out/a.mp4", "--episodes", "2")
+    assert (result.returncode, result.stderr) == (0, "")
+    about, *frames = ffmpeg.read_frames("out/a.mp4")
+    assert (about["codec"], about["size"], len(frames)) == ("h264", (500, 500), 24)
+    assert Path("out/a.mp4").read_bytes()[4:8] == b"ftyp"
+
+
+def test_a_copy_that_only_added_a_setting():
+    script = edited("ars", ("    out: Path", "    delay: int = 0\n    out: Path"))
+    script.run(script.preset("toy_envs:Counter-v0", steps=1, out="run"))
+    result = python(WATCH, "run")
+    assert "Score: 3.00" in result.stdout and "delay" in result.stdout, result.stderr
+
+
+def test_a_short_run_gets_the_recipe():
+    Path("config.json").write_text('{"script": "minimal/ppo"}')
+    assert "homework.md#recording-a-video" in python(WATCH, ".").stderr

@@ -1,76 +1,162 @@
-"""Turn a script into an exercise, or check a student's answers.
+"""Turn a script into an exercise, or check students' answers.
 
-    python tools/exercise.py ppo --out my_ppo.py
-    python tools/exercise.py ppo --check my_ppo.py
+    python tools/exercise.py minimal/ppo --out my_ppo.py
+    python tools/exercise.py minimal/ppo --whole --out my_ppo.py
+    python tools/exercise.py minimal/ppo --check my_ppo.py
+    python tools/exercise.py ppo --check handed_in/*.py --csv marks.csv
 
 An equation is a function whose docstring starts with "Eq. (". Checking runs the student's file.
 """
 
 import argparse
 import ast
+import csv
+import glob
+import io
+import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import TextIO
+
+from hints import HINTS
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 180  # seconds; a last resort, for a loop that the marker cannot interrupt
 
 
-def equations(source: str) -> Iterator[tuple[str, ast.FunctionDef]]:
-    """Each equation's function, by a name such as gae or Quadcopter.derivative."""
+def functions(source: str) -> Iterator[tuple[str, ast.FunctionDef]]:
+    """Each function and method, by a name such as gae or Quadcopter.derivative."""
     for top in ast.parse(source).body:
         prefix, nodes = (f"{top.name}.", top.body) if isinstance(top, ast.ClassDef) else ("", [top])
         for node in nodes:
             if isinstance(node, ast.FunctionDef):
-                docstring = ast.get_docstring(node) or ""
-                if docstring.startswith("Eq. ("):
-                    yield prefix + node.name, node
+                yield prefix + node.name, node
 
 
-def blank(source: str) -> str:
-    """The script, with nothing but the signature and docstring left of each equation."""
+def equations(source: str) -> Iterator[tuple[str, ast.FunctionDef]]:
+    for name, node in functions(source):
+        if (ast.get_docstring(node) or "").startswith("Eq. ("):
+            yield name, node
+
+
+def blank(source: str, hints: dict[str, str] | None = None) -> str:
+    """The script, less the bodies of its equations and of the functions that have hints."""
     lines = source.splitlines(keepends=True)
-    for name, node in reversed(list(equations(source))):
-        docstring = node.body[0]
-        gap = f'{" " * docstring.col_offset}raise NotImplementedError("write {name}")\n'
-        lines[docstring.end_lineno : node.end_lineno] = [gap]
+    hints = dict.fromkeys(dict(equations(source)), "") | (hints or {})
+    for name, node in reversed(list(functions(source))):
+        if name in hints:
+            first = node.body[0]
+            start = first.end_lineno if ast.get_docstring(node) else first.lineno - 1
+            gap = [f"# {line.strip()}" for line in hints[name].splitlines()]
+            gap.append(f'raise NotImplementedError("write {name}")')
+            lines[start : node.end_lineno] = [f"{' ' * first.col_offset}{x}\n" for x in gap]
     return "".join(lines)
 
 
+def create(path: Path, encoding: str) -> TextIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return open(path, "x", encoding=encoding, newline="")
+    except OSError as error:
+        sys.exit(f"Stopped: {path} is left as it is: {error.strerror}")
+
+
+def check(script: str, path: str, timeout: float) -> tuple[str, str, bool]:
+    """Mark a file in a process of its own. Gives the report, any trouble, and whether it passed."""
+    command = [sys.executable, str(ROOT / "tools/marker.py"), script, path, str(timeout)]
+    # Files and not pipes, which anything that the student's code started could hold open.
+    with TemporaryFile() as out, TemporaryFile() as errors:
+        try:
+            status = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=errors,
+                env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+                timeout=PATIENCE + 10 * timeout,
+            ).returncode
+            trouble = f"Stopped: {path} ended the check early, with status {status}."
+        except subprocess.TimeoutExpired:
+            status, trouble = 1, f"Stopped: {path} did not finish. Look for an endless loop."
+        out.seek(0)
+        errors.seek(0)
+        report, said = (file.read().decode(errors="replace") for file in (out, errors))
+    if re.search(r"^\d+ of \d+ right\s*\Z", report, re.MULTILINE):
+        return report, "", status == 100  # not 0, which a file that just exits could give
+    reasons = re.findall(r"^Stopped: .*", said, re.MULTILINE | re.DOTALL)
+    return report, (reasons or [f"{trouble}\n{said[-2000:]}"])[0].strip(), False
+
+
+def as_text(cell: str) -> str:
+    """A cell that a spreadsheet will not take for a formula."""
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def check_all(script: str, paths: list[str], timeout: float, marks: Path | None) -> bool:
+    source = (ROOT / f"{script}.py").read_text(encoding="utf-8")
+    names, passes = [*dict(equations(source)), "training"], []
+    with ExitStack() as stack:
+        file = stack.enter_context(create(marks, "utf-8-sig")) if marks else io.StringIO()
+        sheet = csv.writer(file)
+        sheet.writerow(["file", "right", "out_of", *names, "note"])
+        for path in paths:  # one at a time, so that no file can slow another's clock
+            if len(paths) > 1:
+                print(f"\n== {path}", flush=True)
+            report, trouble, passed = check(script, path, timeout)
+            print(report, end="", flush=True)
+            print(trouble, end="\n" if trouble else "", file=sys.stderr)
+            found = dict(re.findall(r"^([\w.]+): ([^\r\n]*)", report, re.MULTILINE))
+            verdicts = [found.get(name, "not checked") for name in names]
+            counts = [verdicts.count("right"), len(names)]
+            sheet.writerow([as_text(path), *counts, *verdicts, " ".join(trouble.split())])
+            passes.append(passed)
+    return all(passes)
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may have no Greek
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    names = sorted(path.stem[5:] for path in ROOT.glob("tests/test_*.py"))
-    parser.add_argument("script", choices=[x for x in names if (ROOT / f"{x}.py").exists()])
+    names = [*HINTS, *(f"minimal/{name}" for name in HINTS)]
+    parser.add_argument("script", type=lambda x: x.removesuffix(".py"), choices=names)
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("--out", type=Path, metavar="FILE", help="write the exercise here")
-    action.add_argument("--check", type=Path, metavar="FILE", help="check this file's answers")
+    action.add_argument("--check", nargs="+", metavar="FILE", help="check these files' answers")
+    parser.add_argument("--whole", action="store_true", help="leave out the networks and train too")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each file here")
     parser.add_argument("--timeout", type=float, default=15, help="seconds that a test may take")
-    args = parser.parse_args()
+    words = sys.argv[1:]
+    if words[-1:] and words[-1] in names and not set(words[:-1]) & set(names):
+        words.insert(0, words.pop())  # or else --check FILE SCRIPT would take both for files
+    args = parser.parse_args(words)
     if not args.timeout > 0:
         parser.error("--timeout must be above 0")
+    if args.whole and args.script in HINTS:
+        parser.error(f"--whole is for the short form: ask for minimal/{args.script}")
+    if args.csv and not args.check:
+        parser.error("--csv goes with --check")
 
     if args.check:
-        marker = [sys.executable, str(ROOT / "tools/marker.py"), args.script, args.check]
+        paths = []
+        for given in args.check:  # Windows shells leave *.py for the program to expand
+            paths += [given] if Path(given).exists() else sorted(glob.glob(given)) or [given]
         try:
-            result = subprocess.run(
-                [*marker, str(args.timeout)], timeout=PATIENCE + 10 * args.timeout
-            )
-        except subprocess.TimeoutExpired:
-            sys.exit(f"Stopped: {args.check} did not finish. Look for an endless loop.")
-        # The marker passes with 100, so that a file which just exits with 0 does not.
-        sys.exit(result.returncode != 100)
+            sys.exit(not check_all(args.script, paths, args.timeout, args.csv))
+        except KeyboardInterrupt:
+            sys.exit("Stopped: interrupted")
 
     source = (ROOT / f"{args.script}.py").read_text(encoding="utf-8")
-    try:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        with open(args.out, "x", encoding="utf-8") as file:
-            file.write(blank(source))
-    except OSError as error:
-        sys.exit(f"Stopped: {args.out} is left as it is: {error.strerror}")
-    print(f"Wrote {args.out}. Fill in {', '.join(name for name, _ in equations(source))}, then run")
+    hints = HINTS[Path(args.script).name] if args.whole else {}
+    with create(args.out, "utf-8") as file:
+        file.write(blank(source, hints))
+    print(f"Wrote {args.out}. Fill in {', '.join([*dict(equations(source)), *hints])}, then run")
     print(f'python tools/exercise.py {args.script} --check "{args.out}"')
 
 

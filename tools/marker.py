@@ -1,13 +1,17 @@
-"""Run a script's equation tests on a student's file. exercise.py starts this as a process."""
+"""Test the equations in a student's file, then train it. exercise.py starts this as a process."""
 
 import _thread
 import io
+import os
+import signal
 import sys
 import textwrap
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial, update_wrapper
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -17,6 +21,8 @@ from typing import Any
 import numpy as np
 from exercise import ROOT, equations
 
+TRAINING_TIMEOUTS = 8  # the whole file gets this many times as long as one test
+
 
 class Quiet(io.TextIOBase):
     """Swallows a student's debugging prints, of which a test would repeat thousands."""
@@ -25,9 +31,16 @@ class Quiet(io.TextIOBase):
         return len(text)
 
 
+def interrupt() -> None:
+    if hasattr(signal, "pthread_kill"):  # a real signal also wakes code that sleeps
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        _thread.interrupt_main()
+
+
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    timer = threading.Timer(seconds, _thread.interrupt_main)
+    timer = threading.Timer(seconds, interrupt)
     timer.start()
     try:
         with redirect_stdout(Quiet()):  # type: ignore[type-var]
@@ -64,6 +77,11 @@ def put(module: Any, name: str, function: Any) -> None:
     setattr(getattr(module, owner) if owner else module, attribute, function)
 
 
+def evidence(error: BaseException, path: Path) -> str:
+    judged = isinstance(error, AssertionError) and str(error).startswith("expected")
+    return str(error) if judged else f"expected: an answer\ngot: {describe(error, path)}"
+
+
 def mark(
     name: str, answer: Any, module: Any, tests: list[Callable[[], None]], path: Path, seconds: float
 ) -> str:
@@ -76,37 +94,66 @@ def mark(
 
     put(module, name, watched)
     try:
-        for test in tests:
+        for test in sorted(tests, key=lambda test: getattr(test, "extreme", False)):
             with time_limit(seconds):
                 test()
     except NotImplementedError:
         return "not written yet"
     except (Exception, SystemExit) as error:
-        judged = isinstance(error, AssertionError) and str(error).startswith("expected")
-        outcome = str(error) if judged else f"expected: an answer\ngot: {describe(error, path)}"
+        verdict = "wrong only on extreme numbers" if getattr(test, "extreme", False) else "wrong"
         call = f"input: {name}({', '.join(map(show, inputs))})"
-        return "wrong\n" + textwrap.indent(f"{call}\n{outcome}\ntest: {test.__name__}", "    ")
+        details = f"{call}\n{evidence(error, path)}\ntest: {test.__name__}"
+        return f"{verdict}\n{textwrap.indent(details, '    ')}"
     return "right"
+
+
+def mark_training(student: ModuleType, script: str, path: Path, seconds: float) -> str:
+    """The verdict on the whole file, which must learn some toy tasks."""
+    try:
+        with time_limit(TRAINING_TIMEOUTS * seconds):
+            import_module("learning_checks").check_training(student, script)
+    except NotImplementedError:
+        return "not written yet"
+    except (Exception, SystemExit) as error:
+        return f"wrong\n{textwrap.indent(evidence(error, path), '    ')}"
+    return "right"
+
+
+def tests_of(name: str, suite: ModuleType, form: Any, kind: str) -> list[Callable[[], None]]:
+    """The tests of one equation that apply to the "short" or "full" form, ready to call."""
+    tests = [x for x in vars(suite).values() if getattr(x, "equation", None) == name]
+    return [update_wrapper(partial(x, form=form), x) for x in tests if x.only in (None, kind)]
+
+
+def load(path: Path, seconds: float) -> ModuleType:
+    student = sys.modules["student"] = ModuleType("student")
+    student.__file__ = str(path)
+    try:
+        with time_limit(seconds):
+            exec(compile(path.read_bytes(), str(path), "exec"), vars(student))
+    except (Exception, SystemExit) as error:
+        hint = " Save it as UTF-8." if "null bytes" in str(error) or "utf-8" in str(error) else ""
+        sys.exit(f"Stopped: cannot load {path}: {describe(error, path)}.{hint}")
+    return student
 
 
 def main(script: str, path: Path, seconds: float) -> None:
     sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
     sys.path.append(str(path.parent))
     np.set_printoptions(precision=4, threshold=24, edgeitems=2, suppress=True)
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    stem, kind = Path(script).name, "short" if "/" in script else "full"
     try:
-        shipped, suite = import_module(script), import_module(f"test_{script}")
-    except ImportError as error:
-        sys.exit(f"Stopped: {error}. Checking needs: pip install -r requirements.txt")
-    student = sys.modules["student"] = ModuleType("student")
-    student.__file__ = str(path)
-    try:
+        shipped, suite = import_module(script.replace("/", ".")), import_module(f"test_{stem}")
         if hasattr(shipped, "tensorflow"):
             shipped.tensorflow()  # a slow import, kept off the student's clock
-        with time_limit(seconds):
-            exec(compile(path.read_bytes(), str(path), "exec"), vars(student))
-    except (Exception, SystemExit) as error:
-        hint = " Save it as UTF-8." if "null bytes" in str(error) or "utf-8" in str(error) else ""
-        sys.exit(f"Stopped: cannot load {path}: {describe(error, path)}.{hint}")
+    except (ImportError, ValueError) as error:
+        sys.exit(f"Stopped: {error}. Checking needs: pip install -r requirements.txt")
+    student = load(path, seconds)
+    if hasattr(student, "train") and hasattr(student, "FlatEnv") != (kind == "full"):
+        other = stem if kind == "short" else f"minimal/{stem}"
+        sys.exit(f"Stopped: {path} is not in the {kind} form. Check it as {other}.")
 
     names = [name for name, _ in equations((ROOT / f"{script}.py").read_text(encoding="utf-8"))]
     answers = {}
@@ -116,20 +163,32 @@ def main(script: str, path: Path, seconds: float) -> None:
             answers[name] = answer
             # Each is judged beside the shipped versions of the rest, so faults do not spread.
             put(student, name, attrgetter(name)(shipped))
-    setattr(suite, next(key for key, x in vars(suite).items() if x is shipped), student)
 
-    right = 0
+    right = usable = 0
     for name in names:
-        tests = [x for x in vars(suite).values() if getattr(x, "equation", None) == name]
         verdict = "not written yet: the file has no such function"
         if name in answers:
+            tests = tests_of(name, suite, student, kind)
             verdict = mark(name, answers[name], student, tests, path, seconds)
             put(student, name, attrgetter(name)(shipped))
         print(f"{name}: {verdict}", flush=True)
         right += verdict == "right"
-    print(f"{right} of {len(names)} right")
-    sys.exit(100 if right == len(names) else 1)
+        usable += verdict.startswith(("right", "wrong only"))
+
+    verdict = "not tried until the equations are right"
+    if usable == len(names):
+        for name, answer in answers.items():
+            put(student, name, answer)
+        verdict = mark_training(student, stem, path, seconds)
+    right += verdict == "right"
+    print(f"training: {verdict}\n{right} of {len(names) + 1} right", flush=True)
+    sys.exit(100 if right == len(names) + 1 else 1)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
+    try:
+        main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr, flush=True)
+        os._exit(100 if stop.code == 100 else 1)  # without waiting for a student's threads

@@ -2,15 +2,17 @@
 
 import csv
 import json
-import resource
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import sweep
+import tyro
 from benchmark_rows import Row
 
 sys.path += map(str, sweep.FOLDERS)
@@ -42,24 +44,46 @@ def play(env: Any, policy: Callable[[Any], Any], episodes: int, seed: int) -> di
     return {"return": total / episodes, "arrivals": arrivals}
 
 
+def peak_memory_and_cpu() -> tuple[float, float]:
+    """Of this process's children, in MB and seconds."""
+    resource = import_module("resource")  # not at the top, since Windows has none
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_maxrss / MEGABYTE, usage.ru_utime + usage.ru_stime
+
+
+def measure_short(row: Row, seed: int) -> dict[str, Any]:
+    """Train here, since a short script saves no policy, and score the last one."""
+    script, start = import_module(row.script.replace("/", ".")), time.process_time()
+    config = tyro.cli(script.Config, args=[*row.flags, "--seed", str(seed)])
+    envs = [gym.make(row.env) for _ in range(getattr(config, "workers", 1))]
+    ((last, policy),) = deque(script.train(envs[0], config, *envs[1:]), maxlen=1)
+    score = {"seconds": time.process_time() - start} | {name: float(last[name]) for name in last}
+    return score | play(envs[0], policy, EPISODES.get(row.env.partition("-")[0], 100), seed)
+
+
 def measure(row: Row, seed: int) -> str:
     """Write the run's score.json, unless it is there already."""
     folder = folder_of(row, seed)
     if (folder / "score.json").exists():
         return f"{folder.name}: skipped"
+    if row.short:
+        score = measure_short(row, seed)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "score.json").write_text(json.dumps(score))
+        return f"{folder.name}: {score[row.column]:.3f} in {score['seconds']:.0f} s"
     start = time.monotonic()
     outcome = sweep.complete(sweep.script_path(row.script), row.flags, seed, folder)
     if outcome.startswith("failed"):
         return f"{folder.name}: {outcome}"
-    usage, elapsed = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic() - start
+    (memory, cpu), elapsed = peak_memory_and_cpu(), time.monotonic() - start
 
     script = import_module(row.script)
     env = script.FlatEnv(script.load(folder)[0]).env
     task = row.env.partition("-")[0]
     score = play(env, script.load_policy(folder), EPISODES.get(task, 100), seed)
     if outcome == "done":  # a run that had finished earlier leaves nothing to measure here
-        score["memory"] = usage.ru_maxrss / MEGABYTE
-        score["cpu_share"] = min(1, (usage.ru_utime + usage.ru_stime) / elapsed)
+        score["memory"] = memory
+        score["cpu_share"] = min(1, cpu / elapsed)
     (folder / "score.json").write_text(json.dumps(score))
     last = read_log(folder)[-1]
     return f"{folder.name}: {score['return']:.1f} after {last['steps']} steps"

@@ -17,17 +17,20 @@ BEGIN, END = "# --- utils: begin ---", "# --- utils: end ---"
 EQUATION = r"Eq\. \(\d+\)"
 # A master file, the text that marks the scripts it applies to, and its names. Later entries win.
 MASTERS = [
-    ("ars.py", "", "best_policy Progress rollout evaluate merge_stats sample_stats whitening"),
-    ("ars.py", "", "worker_env follow_parent make_pool"),
-    ("openai_es.py", "", "mlp_policy initial_weights centred_ranks z_scores es_gradient adam_step"),
+    ("ars.py", "", "rollout evaluate merge_stats sample_stats whitening"),
+    ("ars.py", "", "worker_env follow_parent _uses_processes make_pool"),
+    ("openai_es.py", "", "mlp_policy policy_sizes initial_weights"),
+    ("openai_es.py", "", "centred_ranks z_scores es_gradient adam_step"),
     ("reinforce.py", "class Step(", "Step rollout stack evaluate"),
     ("reinforce.py", "", "log_prob entropy sample explained_variance tensor mlp numpy_mlp Agent"),
     ("reinforce.py", "", "reward_to_go reinforce_loss baseline_features fit_baseline"),
-    ("ppo.py", "", "gae kl_divergence penalised_loss"),
+    ("ppo.py", "", "gae kl_divergence penalised_loss whitener"),
     ("ddpg_quadcopter.py", "", "n_step_returns ou_step noisy ReplayBuffer layer_sizes relu_policy"),
-    ("erl.py", "import torch", "td_target smooth forward"),
+    ("reinforce.py", "class Agent(", "check_twins"),
+    ("erl.py", "import torch", "td_target smooth"),
+    ("erl.py", "class Portfolio", "forward"),
     ("erl.py", "", "tournament crossover mutate evolve migrate neuron_ids fate"),
-    ("extras/dvd_es.py", "", "Wall"),
+    ("extras/dvd_es.py", "", "Wall Cup"),
 ]
 
 

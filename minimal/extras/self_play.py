@@ -1,0 +1,209 @@
+# /// script
+# dependencies = ["gymnasium>=1.2,<2", "matplotlib", "torch>=2.6", "tyro>=1"]
+# ///
+"""Fictitious self-play on Kuhn poker: learn to beat the other player's average habits.
+
+Heinrich and Silver (2016), arXiv:1603.01121. In each hand a player follows its best response Q with
+probability η, and otherwise its average policy Π. It is Π that tends to an equilibrium.
+
+    (1)  minimise (Q(s, a) - y)²,  y = the chips won, or max_a' Q(s', a') at the player's next turn
+    (2)  minimise -log Π(a|s) over a reservoir: a uniform sample of all the best responses' moves
+    (3)  exploitability = the mean, over both seats, of what a best response wins against Π
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import permutations, product
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy import ndarray as Array
+from torch import Tensor, nn
+
+
+@dataclass
+class Config:
+    env: str = "Kuhn-v0"  # Gymnasium id; Eq. (3) knows only this game
+    seed: int = 0  # decides the whole run
+    steps: int = 2_000_000  # moves, by both players together
+    batch_episodes: int = 1000  # hands in each iteration
+    average: bool = True  # without it, this is plain self-play: Q meets Q, and Q is the result
+    eta: float = 0.2  # η, the share of hands in which a player follows its best response
+    epsilon: float = 0.04  # ε, the share of a best response's moves that are random
+    step_size: float = 0.02  # α, Adam's step size
+    updates: int = 8  # gradient steps in each iteration
+    minibatch: int = 512  # moves in each gradient step
+    buffer_size: int = 10_000  # the latest transitions, from which Q learns
+    reservoir_size: int = 100_000  # the moves from which Π learns
+    out: str | None = None  # the run folder; by default a fresh one under runs/
+
+
+TURNS = ["", "b", "pb", "p"]  # the passes and bets after which someone must move
+FOLDS, SHOWDOWNS = {"bp": 1, "pbp": -1}, {"pp": 1, "bb": 2, "pbb": 2}  # endings, and their chips
+
+
+def payoff(cards: tuple, moves: str) -> int:
+    """The first player's winnings when a hand is over."""
+    return FOLDS[moves] if moves in FOLDS else SHOWDOWNS[moves] * (1 if cards[0] > cards[1] else -1)
+
+
+def situation(cards: tuple, moves: str) -> int:
+    """The mover's card and the moves so far, as a number below 12. The first player's are even."""
+    return 4 * cards[len(moves) % 2] + TURNS.index(moves)
+
+
+class Kuhn(gym.Env):
+    """Two players stake 1, get one of three cards, and take turns to pass (0) or bet 1 more (1)."""
+
+    observation_space, action_space = gym.spaces.Discrete(12), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[int, dict]:
+        super().reset(seed=seed)
+        self.cards, self.moves = tuple(self.np_random.permutation(3).tolist()), ""
+        return situation(self.cards, self.moves), {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict]:
+        """The observation is the next mover's, and the reward is the first player's."""
+        self.moves += "pb"[action]
+        if self.moves in TURNS:
+            return situation(self.cards, self.moves), 0, False, False, {}
+        return 0, payoff(self.cards, self.moves), True, False, {}
+
+
+gym.register("Kuhn-v0", lambda: Kuhn())
+
+
+def game_value(bets: Array) -> float:
+    """The first player's mean winnings, given the chance of a bet in each situation."""
+
+    def value(cards: tuple, moves: str) -> float:
+        if moves not in TURNS:
+            return payoff(cards, moves)
+        bet = bets[situation(cards, moves)]
+        return bet * value(cards, moves + "b") + (1 - bet) * value(cards, moves + "p")
+
+    return sum(value(cards, "") for cards in permutations(range(3))) / 6
+
+
+def exploitability(bets: Array) -> float:
+    """Eq. (3). Each seat tries all 64 ways of playing its own 6 situations without chance."""
+    first, second = np.tile(bets, (2, 64, 1))
+    first[:, 0::2] = second[:, 1::2] = list(product([0, 1], repeat=6))
+    return (max(map(game_value, first)) - min(map(game_value, second))) / 2
+
+
+def td_target(rewards: Tensor, terminated: Tensor, next_q: Tensor) -> Tensor:
+    """Eq. (1). `next_q` is (N, actions), and `terminated` is 1 or 0. Nothing is discounted."""
+    return rewards + (1 - terminated) * next_q.amax(1)
+
+
+def offer(reservoir: list, size: int, item: object, seen: int, rng: np.random.Generator) -> None:
+    """Eq. (2). Keep the `seen`-th item with the chance size / seen, which all before it have."""
+    if len(reservoir) < size:
+        reservoir.append(item)
+    elif (slot := rng.integers(seen)) < size:
+        reservoir[slot] = item
+
+
+def play_hand(env: gym.Env, bets: list[Array], rng: np.random.Generator) -> list[tuple]:
+    """Each seat plays by its own `bets`. Gives the transitions, as their mover sees them."""
+    obs, _ = env.reset()
+    moves, terminated, truncated = list[tuple[int, int]](), False, False
+    while not (terminated or truncated):
+        moves.append((obs, int(rng.random() < bets[len(moves) % 2][obs])))
+        obs, reward, terminated, truncated, _ = env.step(moves[-1][1])
+    chips = [float(reward), -float(reward)]
+    early = [(*move, 0.0, later[0], 0) for move, later in zip(moves, moves[2:])]
+    return early + [(obs, action, chips[obs % 2], obs, 1) for obs, action in moves[-2:]]
+
+
+def sample(memory: deque | list, count: int, rng: np.random.Generator) -> list[Tensor]:
+    batch = [memory[i] for i in rng.integers(len(memory), size=count)]
+    return [torch.tensor(column) for column in zip(*batch)]
+
+
+def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Callable]]:
+    """Yields a row of the log and the mixed policy, for both seats, after each iteration."""
+    rng, dice = np.random.default_rng(config.seed).spawn(2)  # the yielded policy has its own dice
+    env.reset(seed=config.seed)
+    # Tables, with a row for each situation. The two players share no row, and so learn apart.
+    q, logits = torch.zeros(12, 2, requires_grad=True), torch.zeros(12, 2, requires_grad=True)
+    optimizer = torch.optim.Adam([q, logits], config.step_size)
+    replay, reservoir, steps, seen = deque[tuple](maxlen=config.buffer_size), list[tuple](), 0, 0
+    while steps < config.steps:
+        best = (1 - config.epsilon) * q.argmax(1).numpy() + config.epsilon / 2
+        average, chips = logits.softmax(1)[:, 1].detach().numpy(), 0.0
+        for _ in range(config.batch_episodes):
+            responds = rng.random(2) < (config.eta if config.average else 1)
+            for move in play_hand(env, [best if each else average for each in responds], rng):
+                obs, action, reward, _, _ = move
+                replay.append(move)
+                steps, chips = steps + 1, chips + (reward if obs % 2 == 0 else 0)
+                if responds[obs % 2]:
+                    seen += 1
+                    offer(reservoir, config.reservoir_size, (obs, action), seen, rng)
+
+        for _ in range(config.updates):
+            obs, actions, rewards, next_obs, terminated = sample(replay, config.minibatch, rng)
+            targets = td_target(rewards, terminated, q[next_obs].detach())
+            loss = nn.functional.mse_loss(q[obs, actions], targets)
+            if reservoir:
+                obs, actions = sample(reservoir, config.minibatch, rng)
+                loss = loss + nn.functional.cross_entropy(logits[obs], actions)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+        bets = (logits.softmax(1)[:, 1] if config.average else q.argmax(1)).detach().numpy()
+        row = {"steps": steps, "train_return": chips / config.batch_episodes}
+        row["exploitability"] = exploitability(bets)
+        yield row, lambda obs, bets=bets: int(dice.random() < bets[obs])
+
+
+# --- utils: begin ---
+import csv
+import json
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+
+
+def main(script: str) -> None:
+    """Read the flags, train, and keep the settings, the log and the curve in a run folder."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore  # a pipe's encoding may have no Greek
+    config, start, rows = tyro.cli(Config), time.time(), list[dict[str, float]]()
+    settings = {"script": script, "file": Path(sys.argv[0]).stem} | vars(config)
+    folder = Path(config.out or f"runs/{script.replace('/', '-')}-{time.time_ns()}")
+    if any(folder.glob("*")):
+        sys.exit(f"Stopped: {folder} is not empty, and a run is never overwritten")
+    workers = getattr(config, "workers", 1)
+    sys.path.append(".")  # where --env my_env:Mine-v0 finds my_env.py
+    with ExitStack() as stack:  # closes whatever enters it, also after an error
+        envs = [stack.enter_context(gym.make(config.env)) for _ in range(workers)]
+        for row, _ in train(envs[0], config, *envs[1:]):
+            rows.append({"iteration": len(rows) + 1, "seconds": time.time() - start} | row)
+            print(*(f"{name} {round(value, 3)!s}" for name, value in rows[-1].items()), sep="  ")
+            if len(rows) == 1:  # the first row names the columns
+                folder.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(open(folder / "progress.csv", "x", 1, newline=""))
+                (folder / "config.json").write_text(json.dumps(settings, indent=2))
+                log = csv.DictWriter(file, rows[0])
+                log.writeheader()
+            log.writerow(rows[-1])
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(xlabel="training steps", ylabel="training return", title=config.env)
+    axes.plot([row["steps"] for row in rows], [row["train_return"] for row in rows], ".-")
+    figure.savefig(folder / "curve.png")
+    print(f"Run folder: {folder}")
+
+
+# --- utils: end ---
+
+if __name__ == "__main__":
+    main("minimal/extras/self_play")
