@@ -32,7 +32,7 @@ class Config:
     top: int = 2  # b, directions kept
     step_size: float = 0.2  # α, the step size
     noise: float = 0.5  # ν, the size of a perturbation
-    normalize: bool = False  # whiten observations; most tasks gain from it, but Swimmer does not
+    normalize: bool = False  # standardise observations; most tasks gain, but Swimmer does not
     workers: int = 2  # environments that the command line makes, each with a thread
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
@@ -45,7 +45,7 @@ def linear_policy(theta: Array, mean: Array, std: Array) -> Callable[[Array], Ar
 def ars_step(directions: Array, returns: Array, top: int, step_size: float) -> Array:
     """Eq. (2), the change in θ. `directions` is (N, act, obs); `returns` is (N, 2), +δ first."""
     best = np.argsort(-returns.max(axis=1))[:top]
-    if np.ptp(returns[best]) == 0:  # every return tied, so no direction is better than another
+    if np.ptp(returns[best]) == 0:  # the kept returns all tie, so σ_R is 0
         return np.zeros_like(directions[0])
     total = sum((returns[i, 0] - returns[i, 1]) * directions[i] for i in best)
     return step_size / (len(best) * returns[best].std()) * total
@@ -94,7 +94,7 @@ def train(
         policies = [linear_policy(each, mean, std) for each in thetas]
         # Both signs share a start state, so r+ - r- measures the direction and not luck.
         seeds = rng.integers(2**31, size=config.directions).repeat(2)
-        with ThreadPoolExecutor(1 + len(more_envs)) as pool:
+        with ThreadPoolExecutor(1 + len(more_envs)) as pool:  # plays each policy once
             totals, episodes = zip(*pool.map(partial(rollout, idle), policies, seeds))
         returns, observations = np.reshape(totals, (-1, 2)), np.concatenate(episodes)
 

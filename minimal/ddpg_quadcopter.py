@@ -46,7 +46,7 @@ class Config:
     steps: int = 30_000  # training steps in the environment
     step_size: float = 0.001  # α, Adam's step size
     gamma: float = 0.98  # γ, the discount
-    n_step: int = 5  # n, real rewards in a target; 1 is the paper's algorithm
+    n_step: int = 5  # n, real rewards in a target; 1 is the paper's target
     tau: float = 0.01  # τ, how fast the slow copies follow
     noise: float = 0.1  # σ, the size of the exploration noise
     minibatch: int = 128  # N, transitions in each gradient step
@@ -178,7 +178,7 @@ def act(space: gym.Space, actor: Callable, obs: Array) -> Array:
 
 
 def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Callable]]:
-    """Yields a row of the log and the policy after each episode."""
+    """After each episode, yields a row of the log and the policy, as a function of obs."""
     keras.utils.set_random_seed(config.seed)
     rng, learner = np.random.default_rng(config.seed), Learner(env, config)
     actor = tf.function(learner.actor)  # the same network, traced for speed
@@ -245,7 +245,7 @@ class Quadcopter(gym.Env):
     """
 
     action_space, observation_space = Box(-1, 1, (4,)), Box(-10, 10, (12,))
-    target, runtime = np.array([0, 0, 10]), 5.0
+    target, runtime = np.array([0, 0, 10]), 5.0  # a flight starts near the target: see reset
     dt, gravity, mass, arm = 0.02, 9.81, 0.5, 0.17
     inertia = np.array([3.65e-3, 3.68e-3, 7.03e-3])
     reaction = 1.36e-7 / 5.57e-6  # a rotor's yaw torque per newton: both go as its speed squared
@@ -258,11 +258,11 @@ class Quadcopter(gym.Env):
         v, q, omega = state[3:6], state[6:10], state[10:]
         force = rotation(q)[:, 2] * thrusts.sum() - self.drag * math.hypot(*v) * v
         acceleration = force / self.mass - [0, 0, self.gravity]
-        spin = skew(omega)
+        omega_cross = skew(omega)
         torque = self.mixer @ thrusts - self.spin_drag * math.hypot(*omega) * omega
-        spin_up = (torque - spin @ (self.inertia * omega)) / self.inertia
-        turning = [-q[1:] @ omega / 2], (q[0] * omega - spin @ q[1:]) / 2
-        return np.concatenate([v, acceleration, *turning, spin_up])
+        d_omega = (torque - omega_cross @ (self.inertia * omega)) / self.inertia
+        d_q = [-q[1:] @ omega / 2], (q[0] * omega - omega_cross @ q[1:]) / 2
+        return np.concatenate([v, acceleration, *d_q, d_omega])
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Array, dict]:
         super().reset(seed=seed)
@@ -273,6 +273,7 @@ class Quadcopter(gym.Env):
         return self.observe()
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict]:
+        # 0 always holds a hover, so a heavier craft gets stronger rotors.
         thrusts = self.mass * self.gravity / 4 * (1 + np.array(action, float).clip(-1, 1))
         k1 = self.derivative(self.state, thrusts)  # fourth-order Runge-Kutta
         k2 = self.derivative(self.state + self.dt / 2 * k1, thrusts)
@@ -298,6 +299,7 @@ class Quadcopter(gym.Env):
 
     def observe(self) -> tuple[Array, dict]:
         offset, axes = self.target - self.state[:3], rotation(self.state[6:10])
+        # A vector @ axes goes from the world's axes to the body's.
         obs = np.concatenate([offset @ axes, self.state[3:6] @ axes, axes[2], self.state[10:] / 5])
         return obs.clip(-10, 10).astype(np.float32), {"distance": math.hypot(*offset)}
 

@@ -36,7 +36,7 @@ class Config:
     seed: int = 0  # decides the whole run
     steps: int = 70_000  # training steps in the environment, by all the actors together
     population: int = 10  # k, actors that evolve
-    elites: int = 2  # e, the fittest actors, which survive untouched
+    elites: int = 2  # e, the fittest actors, which survive untouched; at most k - 2
     repeats: int = 3  # ξ, episodes that make an actor's fitness
     mutation_share: float = 0.1  # the share of a child's weights that mutate
     step_size: float = 0.001  # α, Adam's step size
@@ -98,7 +98,7 @@ def crossover(a: nn.Module, b: nn.Module) -> nn.Module:
 
 @torch.no_grad()
 def mutate(parent: nn.Module, share: float) -> nn.Module:
-    """Eq. (3), a new network. Of `share` of the weights, 90%, 5% and 5% change each way."""
+    """Eq. (3), a new network. `share` of the weights change: 90% a little, 5% a lot, 5% reset."""
     child = deepcopy(parent)
     for w in child.parameters():
         noise, dice = torch.randn_like(w), torch.rand_like(w)
@@ -191,7 +191,7 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
         episodes = [rollout(env, actor, 0, seed, replay) for actor in population for seed in seeds]
         episodes += [rollout(env, learner.actor, config.noise, seed, replay) for seed in seeds]
         returns = np.reshape([sum(rewards) for rewards in episodes], (-1, config.repeats))
-        fitness, learner_return = returns[:-1].mean(axis=1), returns[-1].mean()
+        fitness, learner_return = returns[:-1].mean(axis=1), returns[-1].mean()  # it played last
         steps += sum(len(rewards) for rewards in episodes)
 
         while updates < config.updates_per_step * steps:

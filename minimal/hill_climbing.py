@@ -7,7 +7,7 @@ Russell and Norvig, "Artificial Intelligence: A Modern Approach", chapter 4. The
 
     (1)  θ_i = θ + σ ε_i,  ε_i ~ N(0, I)        the neighbours, i = 1 ... n
     (2)  θ ← the best θ_i, if its score is at least that of θ
-    (3)  σ ← σ / 2 if the score improved, or else 2σ
+    (3)  σ ← σ / 2 if the score improved, or else 2σ, within limits
 """
 
 from collections.abc import Callable, Iterator
@@ -69,7 +69,7 @@ def rollout(env: gym.Env, theta: Array, seed: int) -> list[float]:
 
 
 def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Callable]]:
-    """Yields a row of the log and the policy after each iteration."""
+    """After each iteration, yields a row of the log and the policy, as a function of obs."""
     rng = np.random.default_rng(config.seed)
     theta = np.zeros((flatdim(env.action_space), flatdim(env.observation_space)))
     sigma, steps = config.noise, 0
@@ -80,13 +80,13 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
         seed = int(rng.integers(2**31))
         episodes = [rollout(env, each, seed) for each in [theta, *candidates]]
         returns = np.array([sum(rewards) for rewards in episodes])
-        score, scores = returns[0], returns[1:]
+        score, scores = returns[0], returns[1:]  # θ's own, and its neighbours'
 
         theta = climb(theta, score, candidates, scores)
         sigma = next_sigma(sigma, scores.max() > score, config)
 
         steps += sum(len(rewards) for rewards in episodes)
-        row = {"steps": steps, "train_return": returns.mean(), "sigma": sigma}
+        row = {"steps": steps, "train_return": returns.mean(), "score": score, "sigma": sigma}
         yield row, partial(act, env.action_space, theta)
 
 

@@ -37,11 +37,11 @@ class Config:
 
 
 def network(theta: Array, sizes: list[int], x: Array) -> Array:
-    """The network whose layers lie end to end in θ, each a row per input and a row of biases."""
+    """θ holds the layers end to end, each an (inputs + 1, outputs) matrix with biases last."""
     for i, (inputs, outputs) in enumerate(pairwise(sizes)):
         end = (inputs + 1) * outputs
         layer, theta = theta[:end].reshape(-1, outputs), theta[end:]
-        if i > 0:
+        if i > 0:  # between layers only
             x = np.tanh(x)
         x = x @ layer[:-1] + layer[-1]
     return x
@@ -54,9 +54,9 @@ def centred_ranks(returns: Array) -> Array:
     return (first + past_last - 1) / 2 / (returns.size - 1) - 0.5
 
 
-def es_gradient(noises: Array, utilities: Array, sigma: float) -> Array:
-    """Eq. (2). `noises` has a row for each ε, and `utilities` is (n, 2), +ε first."""
-    return (utilities[:, 0] - utilities[:, 1]) @ noises / (utilities.size * sigma)
+def es_gradient(epsilons: Array, utilities: Array, sigma: float) -> Array:
+    """Eq. (2). `epsilons` has a row for each ε, and `utilities` is (n, 2), +ε first."""
+    return (utilities[:, 0] - utilities[:, 1]) @ epsilons / (utilities.size * sigma)
 
 
 def descent_gradient(gradient: Array, theta: Array, l2: float) -> Array:
@@ -93,24 +93,24 @@ def rollout(env: gym.Env, policy: Callable[[Array], Array], seed: int) -> list[f
 
 
 def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Callable]]:
-    """Yields a row of the log and the policy after each iteration."""
+    """After each iteration, yields a row of the log and the policy, as a function of obs."""
     rng = np.random.default_rng(config.seed)
     sizes = [flatdim(env.observation_space), config.hidden, flatdim(env.action_space)]
     theta = rng.normal(0, 0.1, sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes)))
     moments, updates, steps = np.zeros((2, theta.size)), 0, 0
     while steps < config.steps:
-        noises = rng.standard_normal((config.pairs, theta.size))
+        epsilons = rng.standard_normal((config.pairs, theta.size))
         returns = np.zeros((config.pairs, 2))
-        for i, noise in enumerate(noises):
+        for i, epsilon in enumerate(epsilons):
             seed = int(rng.integers(2**31))  # both signs share a start, so that luck cancels
             for j, sign in enumerate([+1, -1]):
-                policy = partial(network, theta + sign * config.noise * noise, sizes)
+                policy = partial(network, theta + sign * config.noise * epsilon, sizes)
                 rewards = rollout(env, policy, seed)
                 returns[i, j] = sum(rewards)
                 steps += len(rewards)
 
-        gradient = es_gradient(noises, centred_ranks(returns), config.noise)
-        if gradient.any():  # if all tie, Adam would blow the lone decay up to a full step
+        gradient = es_gradient(epsilons, centred_ranks(returns), config.noise)
+        if gradient.any():  # if all tie, only decay is left, and Adam would make it a full step
             updates += 1
             d = descent_gradient(gradient, theta, config.l2)
             step, moments = adam_step(d, moments, updates, config.step_size)

@@ -34,7 +34,7 @@ class Config:
     step_size: float = 0.0005  # α, Adam's step size
     gamma: float = 0.98  # γ, the discount
     lam: float = 0.95  # λ, from trusting the critic (0) to trusting the rewards (1)
-    clip: float = 0.2  # ε, how far a ratio may move before its gradient stops
+    clip: float = 0.2  # ε, how far a ratio is rewarded for moving
     noise: float = 0.5  # π's standard deviation at the start, if actions are continuous
     hidden: int = 64  # the width of a hidden layer
     out: str | None = None  # the run folder; by default a fresh one under runs/
@@ -125,6 +125,7 @@ def improve(
         for i in torch.randperm(len(obs)).split(config.minibatch):
             ratios = (actor(obs[i]).log_prob(actions[i]) - old_log_probs[i]).exp()
             loss = clipped_loss(ratios, advantages[i], config.clip)
+            # The networks share no weights, so this term needs no weighting.
             loss = loss + value_loss(critic(obs[i]).squeeze(1), targets[i])
             optimizer.zero_grad()
             loss.backward()
@@ -133,7 +134,7 @@ def improve(
 
 
 def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Callable]]:
-    """Yields a row of the log and the policy after each iteration."""
+    """After each iteration, yields a row of the log and the policy, as a function of obs."""
     torch.manual_seed(config.seed)
     torch.set_num_threads(1)  # more threads only slow such small networks down
     actor, critic = Actor(env, config), mlp(flatdim(env.observation_space), config.hidden, 1)
@@ -141,20 +142,20 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
     obs = tensor(env.reset(seed=config.seed)[0])
     steps, total = 0, 0.0
     while steps < config.steps:
-        batch, returns = [], []
+        batch, totals = [], []
         for _ in range(config.batch_steps):  # an unfinished episode runs on into the next batch
             action = actor(obs).sample()  # stored as it was drawn, and clipped only for the env
             next_obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
             batch.append([obs, action, *map(tensor, [reward, next_obs, terminated, truncated])])
             obs, total = tensor(next_obs), total + float(reward)
             if terminated or truncated:
-                returns.append(total)
+                totals.append(total)
                 obs, total = tensor(env.reset()[0]), 0.0
 
         error = improve(actor, critic, optimizer, batch, config)
 
         steps += len(batch)
-        mean_return = sum(returns) / len(returns) if returns else np.nan
+        mean_return = sum(totals) / len(totals) if totals else np.nan
         row = {"steps": steps, "train_return": mean_return, "value_loss": error}
         yield row, partial(act, env.action_space, deepcopy(actor))
 

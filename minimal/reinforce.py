@@ -9,6 +9,8 @@ reinforcement learning". Play K whole episodes, and take one step along g.
     (1)  G_t = r_t + γ G_t+1                    the reward to go
     (2)  g = 1/K Σ_episodes Σ_t (G_t - V(s_t)) ∇ log π(a_t|s_t)
     (3)  minimise mean (V(s_t) - G_t)²          V is the baseline, which lowers g's variance
+
+As is usual, Eq. (2) drops the textbook's factor γ^t, and a time-out counts as an ending.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,8 +33,8 @@ class Config:
     steps: int = 150_000  # training steps in the environment
     batch_episodes: int = 4  # K, episodes in each iteration
     step_size: float = 0.003  # α, Adam's step size for the policy
-    critic_step_size: float = 0.01  # and for the baseline
-    critic_epochs: int = 10  # the baseline's gradient steps on each batch
+    critic_step_size: float = 0.01  # and for the critic, the network V that is the baseline
+    critic_epochs: int = 10  # the critic's gradient steps on each batch
     gamma: float = 0.99  # γ, the discount
     noise: float = 0.5  # π's standard deviation at the start, if actions are continuous
     hidden: int = 64  # the width of a hidden layer
@@ -111,7 +113,7 @@ def rollout(env: gym.Env, actor: Actor) -> tuple[Tensor, Tensor, list[float]]:
 
 
 def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Callable]]:
-    """Yields a row of the log and the policy after each iteration."""
+    """After each iteration, yields a row of the log and the policy, as a function of obs."""
     torch.manual_seed(config.seed)
     torch.set_num_threads(1)  # more threads only slow such small networks down
     env.reset(seed=config.seed)

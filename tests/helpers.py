@@ -107,7 +107,7 @@ def spy(monkeypatch, owner, name):
     function, calls = getattr(owner, name), []
 
     def kept(value):
-        return np.array(plain(value)) if hasattr(value, "shape") else value
+        return np.array(plain(value)) if getattr(value, "shape", ()) else value
 
     def record(*args, **keywords):
         given = inspect.signature(function).bind(*args, **keywords).arguments

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import benchmark
 import pytest
-from helpers import EXTRAS, ROOT, SCRIPTS
+import toy_envs
+import tyro
+from helpers import EXTRAS, ROOT, SCRIPTS, python, read_log, snippet, source
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "tools/README.md"]
 SOURCES = [*sorted(ROOT.glob("*.py")), *sorted(ROOT.glob("tools/*.py"))]
-SOURCES += sorted(ROOT.glob("extras/*.py"))
+SOURCES += [*sorted(ROOT.glob("extras/*.py")), *sorted(ROOT.glob("minimal/**/*.py"))]
 COMMAND = (
-    r"(?:^ *|/|[&\d] )(?:python(?:\.exe)?|uv run) (?:-m )?((?:\w+/)?\w+(?:\.py)?(?: [^\n`]*)?)$"
+    r"(?:^ *|/|[&\d] )(?:python(?:\.exe)?|uv run) (?:-m )?((?:\w+/)*\w+(?:\.py)?(?: [^\n`]*)?)$"
 )
 
 
@@ -28,7 +30,8 @@ class Parsed(Exception):
     pass
 
 
-def test_commands_parse(monkeypatch):
+@pytest.mark.parametrize("short_ddpg", [False, True], ids=["rest", "ddpg"])  # it loads TensorFlow
+def test_commands_parse(monkeypatch, short_ddpg):
     def stop(*_):
         raise Parsed
 
@@ -36,6 +39,7 @@ def test_commands_parse(monkeypatch):
         return lambda self, *args: stop(parse(self, *args))
 
     commands = {x.split("  ")[0] for x in re.findall(COMMAND, read(*PAGES, *SOURCES), re.MULTILINE)}
+    commands = {x for x in commands if x.startswith("minimal/ddpg") == short_ddpg}
     checked = 0
     for command in sorted(commands):
         program, *flags = shlex.split(command)
@@ -43,7 +47,12 @@ def test_commands_parse(monkeypatch):
         assert "/" not in program or (ROOT / program).exists()
         if name in ("venv", "pip", "my_ppo"):
             continue
-        module = import_module(name)
+        short = program.startswith("minimal/")
+        module = import_module(program.removesuffix(".py").replace("/", ".") if short else name)
+        checked += 1
+        if short:
+            tyro.cli(module.Config, args=flags)
+            continue
         with monkeypatch.context() as patch, pytest.raises(Parsed):
             patch.setattr(sys, "argv", [program, *flags])
             if name in SCRIPTS + EXTRAS:
@@ -54,15 +63,21 @@ def test_commands_parse(monkeypatch):
                 parse = getattr(argparse.ArgumentParser, method)
                 patch.setattr(argparse.ArgumentParser, method, stop_after(parse))
             module.main()
-        checked += 1
-    assert checked > 30
+    assert checked > (0 if short_ddpg else 30)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=range(len(PAGES)))
 def test_named_functions_tests_flags_and_links_exist(page):
     text, own = read(page), page.stem in SCRIPTS
-    source = read(ROOT / f"{page.stem}.py") if own else read(*SOURCES)
-    tests = read(*ROOT.glob(f"tests/**/test_{page.stem if own else '*'}.py"))
+    forms = [ROOT / folder / f"{page.stem}.py" for folder in ["minimal", "."]]
+    source = read(*forms) if own else read(*SOURCES)
+    if own:  # such a page teaches from the short file, and then turns to the full one
+        lesson = text.partition("## What the full form adds")[0]
+        for name in re.findall(r"`(\w+)\(\)`", lesson):
+            assert f"def {name}(" in read(forms[0])
+        for number, name in re.findall(r"(?m)^\| \((\d)\).*? `(\w+)\(\)`", lesson):
+            assert re.search(rf'def {name}\([^"]*"""Eq\. \({number}\)', read(forms[0]))
+    tests = read(*ROOT.glob("tests/**/test_*.py"))
     for name in re.findall(r"`(?:\w+\.)?(\w+)\(\)`", text):
         assert f"def {name}(" in source
     for name in re.findall(r"`(test_\w+)`", text):
@@ -93,9 +108,43 @@ def test_ci_runs_the_readmes_test_command():
 
 def test_the_notebook_runs_beside_one_copied_script(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    shutil.copy(ROOT / "ars.py", tmp_path)
+    shutil.copy(ROOT / "minimal/ars.py", tmp_path)
     notebook = nbformat.read(ROOT / "docs/notebook.ipynb", 4)
     nbclient.NotebookClient(notebook, timeout=300).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
     assert float(re.search(r"ends ([\d.]+) from", str(outputs))[1]) < 0.1
+
+
+def test_the_homework_recipes_run(capsys):
+    pytest.importorskip("imageio_ffmpeg")
+    names = {}
+    for words in ["TimeLimit(", "the skeleton made", "mimsave"]:
+        exec(re.sub(r"steps=[\d_]+", "steps=1", snippet("homework.md", words)), names)
+    assert "train_return" in capsys.readouterr().out
+    assert Path("policy.mp4").read_bytes()[4:8] == b"ftyp"
+
+
+def test_the_scaling_recipe_runs():
+    names = {"MyEnv": toy_envs.Counter}
+    exec(snippet("usage.md", "RescaleObservation("), names)
+    env = names["gym"].make("Scaled-v0")
+    env.reset()
+    assert env.step(env.action_space.sample())[0] == pytest.approx(1e-3, abs=1e-6)
+
+
+def test_a_tiny_version_of_the_assignment():
+    edits = []
+    for words in ["estimator: str", "weights = {"]:
+        lines = snippet("assignment.md", words).splitlines(keepends=True)
+        edits.append(["".join(x[1:] for x in lines if x[0] != other) for other in "+-"])
+    Path("my_reinforce.py").write_text(source("minimal/reinforce", edits), encoding="utf-8")
+    commands = snippet("assignment.md", "sweep.py").replace("--seeds 5", "--seeds 1")
+    for command in re.sub(r"--steps \d+", "--steps 600", commands).splitlines():
+        _, tool, *flags = command.split()
+        result = python(ROOT / tool, *flags)
+        assert result.returncode == 0, result.stdout + result.stderr
+    for name in ["full", "to-go", "baseline", "normalised"]:
+        assert f"| minimal/reinforce estimator={name} | 1 |" in result.stdout
+    logs = [str(read_log(folder)) for folder in Path("runs/estimators").iterdir()]
+    assert len(set(logs)) == 4 and Path("estimators.png").exists()

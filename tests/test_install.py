@@ -25,6 +25,12 @@ def test_a_wheel_runs_outside_the_checkout():
     flags[-1] = "short"
     assert python("-m", "onefile_minimal.ars", *flags, env=env).returncode == 0
     assert '"script": "minimal/ars"' in Path("short/config.json").read_text()
+    assert (
+        python(
+            "-m", "onefile_minimal.extras.multipoint", *flags[:4], "--out", "extra", env=env
+        ).returncode
+        == 0
+    )
     for command, words in [
         ("onefile-watch runs/a --gif a.gif", "Score"),
         ("onefile-sweep ars --env CartPole-v1 --steps 1 --seeds 1 --first-seed 1", "done"),

@@ -213,3 +213,16 @@ def test_short_erl_keeps_the_elites_breeds_the_winners_and_migrates(monkeypatch)
         assert (mutation.parent, mutation.share, mutation.result) == (cross.result, 0.4, child)
     assert new[4] is not learner and torch.equal(new[4](INDICES), learner(INDICES))
     close(results[0][1](np.zeros(1)), new[0](INDICES[0]))
+
+
+def test_reinforce_whitens_for_the_policy_and_the_baseline_alike(monkeypatch):
+    features = spy(monkeypatch, reinforce, "baseline_features")
+    scored, drawn = (spy(monkeypatch, reinforce, name) for name in ["log_prob", "sample"])
+    monkeypatch.setattr(reinforce.Progress, "due", lambda *_: False)
+    *_, (_, state) = iterate(
+        reinforce, "Ramp-v0", 2, normalize=True, batch_episodes=1, step_size=0.1
+    )
+    whitened = np.array([[-1], [0], [1]]) / np.std([0, 1, 2])
+    close([x.obs for x in features], [[[0], [1], [2]], whitened, whitened, whitened])
+    close(scored[1].outputs, [x.output for x in drawn[3:]], 1e-5)  # it trains as it played
+    close(state["obs_stats"], [[6], [1], [2 / 3]])

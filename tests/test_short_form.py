@@ -88,6 +88,8 @@ def test_outputs_cover_a_lopsided_box(name):
         outputs = np.full(2, output)
         if name == "hill_climbing":
             action = script.act(space, outputs[:, None], np.ones(1))
+        elif name == "extras/multipoint":  # one neuron, which its bias holds at 1
+            action = script.act(space, np.array([[0, 99, *outputs]]), np.ones(1))
         elif hasattr(script, "to_env"):
             on_policy = name in ("reinforce", "ppo")
             action = script.to_env(space, script.tensor(outputs) if on_policy else outputs)

@@ -32,6 +32,7 @@ SWIMMER, HOPPER, CHEETAH = "Swimmer-v4", "Hopper-v4", "HalfCheetah-v4"
 INVERTED, CAR = "InvertedPendulum-v4", "MountainCarContinuous-v0"
 HOVER, TAKEOFF = "Quadcopter-v0", "QuadcopterTakeoff-v0"
 LAKE, WALL, ROVERS = "FrozenLake-v1", "Wall-v0", "Rovers-v0"
+SPARSE_EVALUATION = "--eval-every 20000 --eval-episodes 1"
 LANDER, THROTTLE = "LunarLander-v3", "LunarLanderContinuous-v3"
 
 ROWS = {

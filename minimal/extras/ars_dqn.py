@@ -10,7 +10,8 @@ It can, because Eq. (2) holds whoever chose the action a. That is what off-polic
     (1)  θ ← θ + α / (b σ_R) Σ (r+ - r-) δ      over the best b directions δ, as in ars.py
     (2)  y = r + γ Q'(s', argmax_a' Q(s', a'))  only r if the episode terminated
 
-The DQN minimises (Q(s, a) - y)², and Q' is a slow copy of Q.
+The DQN minimises (Q(s, a) - y)², and Q' is a slow copy of Q. The log's train_return, which
+curve.png draws, is ARS's. The column to watch is dqn_return.
 """
 
 from collections.abc import Callable, Iterator
@@ -64,7 +65,7 @@ def ars_step(directions: Array, returns: Array, top: int, step_size: float) -> A
 def td_target(
     rewards: Tensor, terminated: Tensor, next_q: Tensor, slow_next_q: Tensor, gamma: float
 ) -> Tensor:
-    """Eq. (2). Both Qs are (N, actions). `terminated` is 1 or 0, and a time-out is 0."""
+    """Eq. (2). Both Qs are (batch, actions). `terminated` is 1 or 0, and a time-out is 0."""
     best = next_q.argmax(1, keepdim=True)
     return rewards + gamma * (1 - terminated) * slow_next_q.gather(1, best).squeeze(1)
 
@@ -139,6 +140,7 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
             updates += 1
 
         # The DQN plays only to be measured: its transitions go into a list that is thrown away.
+        # The slow copy acts, since its average of recent weights is the steadier.
         greedy = partial(greedy_policy, space, deepcopy(dqn.slow_q))
         seeds = rng.integers(2**31, size=config.eval_episodes)
         scores = np.array([rollout(env, space, greedy, seed, []) for seed in seeds])

@@ -58,7 +58,7 @@ def act(space: gym.Space, theta: Array, obs: Array) -> int | Array:
 
 
 def ranks(values: Array) -> Array:
-    """How many of the values each one beats, with a half for each tie."""
+    """Each value's place, from the lowest up. Ties share the mean of their places."""
     return (values[:, None] > values).sum(1) + (values[:, None] == values).sum(1) / 2
 
 
@@ -117,7 +117,7 @@ def train(
     """Yields a row of the log and the fittest policy each generation. Each env gets a thread."""
     rng, space, steps = np.random.default_rng(config.seed), env.action_space, 0
     shape = config.hidden, flatdim(env.observation_space) + 1 + flatdim(space)
-    newcomers = list(rng.normal(0, config.noise, (config.population, *shape)))
+    newcomers = list(rng.normal(0, 0.5, (config.population, *shape)))
     idle, playing = SimpleQueue[gym.Env](), list[Future[Episode]]()
     anchors, champions = list[Episode](), dict[str, Episode]()
     for each in [env, *more_envs]:
@@ -125,27 +125,25 @@ def train(
 
     with ThreadPoolExecutor(1 + len(more_envs)) as pool:
         while steps < config.steps:
-            seed = int(rng.integers(2**31))  # the same start for all, so that they compare
+            seed = int(rng.integers(2**31))  # the newcomers share a start, so that they compare
             playing += [pool.submit(rollout, idle, x, seed, config.champions) for x in newcomers]
-            back = set(islice(as_completed(playing), round(config.join_share * len(playing)) or 1))
-            episodes = [future.result() for future in playing if future in back]
-            playing = [future for future in playing if future not in back]  # these compete later
+            enough = max(1, round(config.join_share * len(playing)))
+            finished = set(islice(as_completed(playing), enough))
+            episodes = [future.result() for future in playing if future in finished]
+            playing = [future for future in playing if future not in finished]  # they compete later
 
-            # An anchor plays again, so that luck cannot protect it. Until it is back, it stands.
-            actors = episodes + [
-                a for a in anchors if all(a.theta is not e.theta for e in episodes)
-            ]
-            seen = np.concatenate([episode.observations for episode in episodes])
-            states, fitness = rng.choice(seen, 256), np.array([actor.fitness for actor in actors])
-            behaviours = np.array([actions(space, actor.theta, states).ravel() for actor in actors])
+            # Anchors play again, so that luck cannot protect them. A late one's old score counts.
+            late = [a for a in anchors if all(a.theta is not e.theta for e in episodes)]
+            candidates, seen = episodes + late, np.concatenate([e.observations for e in episodes])
+            states, fitness = rng.choice(seen, 256), np.array([c.fitness for c in candidates])
+            behaviours = np.array([actions(space, c.theta, states).ravel() for c in candidates])
             chosen = choose_anchors(fitness, behaviours, config.anchors)
-            anchors, thetas = (
-                [actors[i] for i in chosen],
-                np.array([actors[i].theta for i in chosen]),
-            )
-            again = [anchor.theta for anchor in anchors if anchor in episodes]
-            places = range(len(episodes) - len(again))
-            newcomers = [breed(thetas, fitness[chosen], config, rng) for _ in places] + again
+            anchors = [candidates[i] for i in chosen]
+
+            thetas = np.array([anchor.theta for anchor in anchors])
+            replays = [anchor.theta for anchor in anchors if anchor not in late]
+            vacancies = range(len(episodes) - len(replays))
+            newcomers = [breed(thetas, fitness[chosen], config, rng) for _ in vacancies] + replays
 
             steps += len(seen)
             row = {"steps": steps, "train_return": fitness[: len(episodes)].mean()}

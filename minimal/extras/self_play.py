@@ -4,11 +4,13 @@
 """Fictitious self-play on Kuhn poker: learn to beat the other player's average habits.
 
 Heinrich and Silver (2016), arXiv:1603.01121. In each hand a player follows its best response Q with
-probability η, and otherwise its average policy Π. It is Π that tends to an equilibrium.
+probability η, and otherwise its average policy Π. It is Π that nears an equilibrium.
 
     (1)  minimise (Q(s, a) - y)²,  y = the chips won, or max_a' Q(s', a') at the player's next turn
     (2)  minimise -log Π(a|s) over a reservoir: a uniform sample of all the best responses' moves
     (3)  exploitability = the mean, over both seats, of what a best response wins against Π
+
+The log's train_return, which curve.png draws, is the first player's. Watch exploitability instead.
 """
 
 from collections import deque
@@ -27,7 +29,7 @@ from torch import Tensor, nn
 class Config:
     env: str = "Kuhn-v0"  # Gymnasium id; Eq. (3) knows only this game
     seed: int = 0  # decides the whole run
-    steps: int = 2_000_000  # moves, by both players together
+    steps: int = 1_000_000  # moves, by both players together
     batch_episodes: int = 1000  # hands in each iteration
     average: bool = True  # without it, this is plain self-play: Q meets Q, and Q is the result
     eta: float = 0.2  # η, the share of hands in which a player follows its best response
@@ -40,7 +42,7 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
 
-TURNS = ["", "b", "pb", "p"]  # the passes and bets after which someone must move
+TURNS = ["", "b", "pb", "p"]  # the moves so far; keep the first player's turns at even places
 FOLDS, SHOWDOWNS = {"bp": 1, "pbp": -1}, {"pp": 1, "bb": 2, "pbb": 2}  # endings, and their chips
 
 
@@ -95,7 +97,7 @@ def exploitability(bets: Array) -> float:
 
 
 def td_target(rewards: Tensor, terminated: Tensor, next_q: Tensor) -> Tensor:
-    """Eq. (1). `next_q` is (N, actions), and `terminated` is 1 or 0. Nothing is discounted."""
+    """Eq. (1). `next_q` is (batch, actions), and `terminated` is 1 or 0. Nothing is discounted."""
     return rewards + (1 - terminated) * next_q.amax(1)
 
 
@@ -114,6 +116,7 @@ def play_hand(env: gym.Env, bets: list[Array], rng: np.random.Generator) -> list
     while not (terminated or truncated):
         moves.append((obs, int(rng.random() < bets[len(moves) % 2][obs])))
         obs, reward, terminated, truncated, _ = env.step(moves[-1][1])
+    # A player's next turn is two moves on, and its last move earns the chips.
     chips = [float(reward), -float(reward)]
     early = [(*move, 0.0, later[0], 0) for move, later in zip(moves, moves[2:])]
     return early + [(obs, action, chips[obs % 2], obs, 1) for obs, action in moves[-2:]]
@@ -133,11 +136,12 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
     optimizer = torch.optim.Adam([q, logits], config.step_size)
     replay, reservoir, steps, seen = deque[tuple](maxlen=config.buffer_size), list[tuple](), 0, 0
     while steps < config.steps:
-        best = (1 - config.epsilon) * q.argmax(1).numpy() + config.epsilon / 2
-        average, chips = logits.softmax(1)[:, 1].detach().numpy(), 0.0
+        best_bets = (1 - config.epsilon) * q.argmax(1).numpy() + config.epsilon / 2
+        average_bets, chips = logits.softmax(1)[:, 1].detach().numpy(), 0.0
         for _ in range(config.batch_episodes):
             responds = rng.random(2) < (config.eta if config.average else 1)
-            for move in play_hand(env, [best if each else average for each in responds], rng):
+            seats = [best_bets if each else average_bets for each in responds]
+            for move in play_hand(env, seats, rng):
                 obs, action, reward, _, _ = move
                 replay.append(move)
                 steps, chips = steps + 1, chips + (reward if obs % 2 == 0 else 0)

@@ -124,3 +124,32 @@ def test_too_few_rovers_are_refused():
 def test_a_team_learns_to_observe_the_points():
     state = final_state(merl, "Rovers-v0", coupling=1, steps=600_000, goal=0.95, eval_every=50_000)
     assert state["best_return"] >= 0.9
+
+
+def test_each_transition_is_labelled_with_its_own_episodes_team_reward():
+    config = merl.Config(coupling=1, points=9, actualize=True, **SMALL)
+    seeds = np.arange(6).reshape(3, 2)
+    rewards, transitions = merl.play(config, merl.first_state(config)["population"], seeds)
+    assert np.ptp(rewards) > 0
+    close(transitions[4].reshape(merl.LENGTH, 3, 2), [rewards] * merl.LENGTH)
+
+
+def test_the_actualizer_learns_the_team_reward_and_the_team_climbs_it():
+    config = merl.Config(mode="rl", actualize=True, hidden=8, gamma=0, critic_step_size=0.01)
+    rng, buffers = np.random.default_rng(0), merl.RoverBuffers(config)
+    obs, actions = np.ones((500, 4, 16)), rng.uniform(-1, 1, (500, 4, 2))
+    buffers.add([obs, actions, -(actions**2).sum(2), obs, 10 * actions[..., 0]])
+    learner = merl.Learner(config, merl.first_state(config))
+    for _ in range(1000):
+        learner.update(buffers, rng)
+    foretold = learner.outcome(merl.tensor(obs), merl.tensor(actions))
+    assert abs(foretold.detach().numpy() - 10 * actions[..., 0]).mean() < 0.5
+    # -a² + 0.1 × 10a peaks at a half.
+    close(learner.act(learner.actor, merl.tensor(obs[:1]))[0].mean(0), [0.5, 0], 0.25)
+    resumed = merl.Learner(config, learner.arrays())
+    close(resumed.actualizer, learner.actualizer)
+
+
+def test_there_is_nothing_to_actualize_without_a_learner():
+    with pytest.raises(ValueError, match="--actualize"):
+        merl.Config(mode="ea", actualize=True)
