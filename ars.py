@@ -68,7 +68,7 @@ class Config:
 
 
 MUJOCO = dict(pool="process", eval_every=100_000, eval_episodes=20, steps=5_000_000)
-_LANDER = dict(directions=16, top=4, step_size=0.05, steps=1_000_000, pool="process")
+_LANDER = dict(noise=0.15, step_size=0.05, steps=1_000_000, pool="process")
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(step_size=0.1, workers=1, eval_episodes=20, steps=100_000),
     "LunarLander": dict(_LANDER, eval_every=40_000, eval_episodes=40),

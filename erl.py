@@ -95,13 +95,19 @@ class Config:
 
 
 MUJOCO = dict(steps=1_000_000, buffer_size=1_000_000, eval_every=30_000, eval_episodes=2)
+_STEADY = dict(layer_norm=True, learner_episodes=10, step_size=0.0003, updates_per_step=0.1)
 PRESETS: dict[str, dict[str, Any]] = {
     "Pendulum": dict(gamma=0.98, updates_per_step=0.15),
-    "MountainCarContinuous": dict(noise=0.5, n_step=10, updates_per_step=0.1)
-    | dict(steps=300_000, buffer_size=300_000),
-    "Swimmer": dict(MUJOCO, gamma=0.997, n_step=40, noise=0.4, updates_per_step=0.08, tau=0.02)
-    | dict(hidden=32, mutation_share=0.3),
-    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25),
+    "MountainCarContinuous": dict(
+        _STEADY, noise=1.0, n_step=10, steps=300_000, buffer_size=300_000
+    ),
+    # A small buffer forgets the gaits that the learner has left behind.
+    "Swimmer": dict(_STEADY, learner="ddpg", gamma=0.999, n_step=20, noise=0.4, buffer_size=60_000)
+    | dict(steps=500_000, eval_every=20_000, eval_episodes=2),
+    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25, hidden=128)
+    | dict(
+        layer_norm=True, learner_episodes=30, warmup=10_000, eval_every=80_000, eval_episodes=10
+    ),
 }
 
 

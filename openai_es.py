@@ -73,6 +73,8 @@ MUJOCO = dict(pool="process", eval_every=50_000)
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(workers=1, eval_episodes=20, steps=300_000),
     "InvertedPendulum": dict(pool="process", eval_episodes=10),
+    "Pendulum": dict(pool="process", step_size=0.1, l2=0.0, shaping="zscores", hidden=32)
+    | dict(normalize=False, eval_every=100_000, eval_episodes=50, steps=2_000_000),
     "Swimmer": dict(MUJOCO, pairs=8, step_size=0.05, noise=0.2, hidden=64, normalize=False)
     | dict(eval_every=32_000, eval_episodes=2, steps=1_400_000),
     "HalfCheetah": dict(MUJOCO, noise=0.05, step_size=0.02, steps=2_900_000)

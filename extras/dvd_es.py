@@ -49,13 +49,13 @@ State = dict[str, Any]
 class Config:
     """A population of ES agents, kept diverse by a determinant."""
 
-    env: str = "Wall-v0"  # Gymnasium id; an endless episode is cut at 1000 steps
+    env: str = "Cup-v0"  # Gymnasium id; an endless episode is cut at 1000 steps
     env_kwargs: str = "{}"  # JSON, passed to gym.make
     seed: int = 0  # decides the whole run
     steps: int = 1_000_000  # training steps in the environment
     goal: float = math.inf  # stop once an evaluation reaches this return, even a lucky one
     population: int = 5  # M, agents that train together
-    diversity: float | None = None  # λ; by default drawn from 0 and 0.5 by Thompson sampling
+    diversity: float | None = None  # λ; if None, drawn from 0 and 0.5 by Thompson sampling
     length_scale: float = 1.0  # ℓ, how far apart actions must be to count as different
     pairs: int = 8  # n, mirrored pairs that each agent plays in an iteration
     step_size: float = 0.03  # α, Adam's step size
@@ -75,7 +75,8 @@ class Config:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "Wall": dict(normalize=False, noise=0.01, step_size=0.02),
+    "Wall": dict(normalize=False, noise=0.15, step_size=0.05, eval_episodes=20),
+    "Cup": dict(normalize=False, noise=0.15, step_size=0.05, eval_episodes=20, diversity=0.5),
     "CartPole": dict(eval_every=20_000, eval_episodes=10, steps=500_000),
 }
 LAMBDAS = [0.0, 0.5]
@@ -228,12 +229,12 @@ class Wall(gym.Env):
 
 
 class Cup(Wall):
-    """The wall has two sides that reach back past the start, so the way out leads away."""
+    """The wall has two sides that reach back towards the start, so the way out leads away."""
 
-    blocks = [(-4, 4, 0, 1), (-4, -3, -7, 0), (3, 4, -7, 0)]
+    blocks = [(-4, 4, 0, 1), (-4, -3, -3, 0), (3, 4, -3, 0)]
 
 
-for maze, length in [(Wall, 50), (Cup, 80)]:
+for maze, length in [(Wall, 50), (Cup, 60)]:
     gym.registry.pop(f"{maze.__name__}-v0", None)  # so that running a cell again takes up its edits
     gym.register(f"{maze.__name__}-v0", cast(Any, maze), max_episode_steps=length)
 

@@ -20,7 +20,7 @@ Iterations take turns: one climbs the return, and the next climbs novelty.
     (7)  θ ← θ + Adam's step down d = -g, as in openai_es.py
 
 Plain MAP-Elites offers θ + σε instead, each time from an elite drawn at random. Any task but
-the wall needs its own --descriptor and --cell-size.
+the wall and the cup needs its own --descriptor and --cell-size.
 
     python extras/me_es.py
     python extras/me_es.py --method plain
@@ -49,7 +49,7 @@ State = dict[str, Any]
 class Config:
     """MAP-Elites, by evolution strategies or by plain mutation."""
 
-    env: str = "Wall-v0"  # Gymnasium id; an endless episode is cut at 1000 steps
+    env: str = "Cup-v0"  # Gymnasium id; an endless episode is cut at 1000 steps
     env_kwargs: str = "{}"  # JSON, passed to gym.make
     seed: int = 0  # decides the whole run
     steps: int = 1_000_000  # training steps in the environment
@@ -77,7 +77,10 @@ class Config:
         require(self.cell_size > 0, "--cell-size must be above 0")
 
 
-PRESETS: dict[str, dict[str, Any]] = {"Wall": dict(noise=0.15, step_size=0.05)}
+PRESETS: dict[str, dict[str, Any]] = {
+    "Wall": dict(noise=0.15, step_size=0.05),
+    "Cup": dict(noise=0.15, step_size=0.05, eval_episodes=20),
+}
 
 
 def cell_of(behaviours: Array, cell_size: float) -> Array:
@@ -214,12 +217,12 @@ class Wall(gym.Env):
 
 
 class Cup(Wall):
-    """The wall has two sides that reach back past the start, so the way out leads away."""
+    """The wall has two sides that reach back towards the start, so the way out leads away."""
 
-    blocks = [(-4, 4, 0, 1), (-4, -3, -7, 0), (3, 4, -7, 0)]
+    blocks = [(-4, 4, 0, 1), (-4, -3, -3, 0), (3, 4, -3, 0)]
 
 
-for maze, length in [(Wall, 50), (Cup, 80)]:
+for maze, length in [(Wall, 50), (Cup, 60)]:
     gym.registry.pop(f"{maze.__name__}-v0", None)  # so that running a cell again takes up its edits
     gym.register(f"{maze.__name__}-v0", cast(Any, maze), max_episode_steps=length)
 

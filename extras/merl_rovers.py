@@ -106,7 +106,9 @@ class Config:
             require(getattr(self, name) <= 1, f"--{name.replace('_', '-')} cannot be above 1")
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS: dict[str, dict[str, Any]] = {
+    "Rovers": dict(steps=1_000_000, updates_per_step=0.015, gamma=0.95),
+}
 TASK_FLAGS: list[str] = ["rovers", "points", "coupling"]
 SIDE, RADIUS, LENGTH, SECTORS = 20, 3, 50, 8
 

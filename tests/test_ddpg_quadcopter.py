@@ -94,7 +94,7 @@ def test_both_forms_fly_the_same_path(ending):
         craft.state[2] = {"time-out": 200, "crash": 2, "landing": 0.01}[ending]
     terminated = truncated = False
     while not (terminated or truncated):
-        action = rng.uniform(-0.4, 0.2, 4)
+        action = rng.uniform(-0.4, 0.2, 4) if ending != "landing" else rng.uniform(-0.3, -0.29, 4)
         full, short = (craft.step(action) for craft in crafts)
         np.testing.assert_equal(full, short)
         terminated, truncated = full[2:4]

@@ -23,7 +23,7 @@ def quirky(script, quirk, **options):
     [
         ("fractions", r"observation \[-?0\.\d+\] does not fit its space, Box.*int64"),
         ("late fractions", r"observation \[-?0\.\d+\] does not fit its space, Box.*int64"),
-        ("wrong size", r"observation \[.* 7\. *\] does not fit its space, Box.*\(1,\)"),
+        ("wrong size", r"observation \[.* 7\..*\] does not fit its space, Box.*\(1,\)"),
         ("bare reset", r"reset gave \[.*\], not \(obs, info\) with obs in Box"),
         ("mission", r"cannot flatten the observation space Dict\('text'.*: \w+"),
     ],

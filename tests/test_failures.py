@@ -122,7 +122,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(run, refusal, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", fill_up)
         assert "No space left" in refusal("--resume", "run", "--steps", "500")
-    assert len(read_log(run)) > ars.load(run)[1]["iteration"]
+    assert len(read_log(run)) == ars.load(run)[1]["iteration"]
     ars.run(ars.preset(resume=run, steps=500))
     assert read_log(run) == read_log(ars.run(ars.preset("Follow-v0", steps=500)))
 

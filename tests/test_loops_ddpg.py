@@ -21,7 +21,7 @@ def networks(form, learner, prefix):
     actor, critic = (getattr(learner, prefix + name) for name in ["actor", "critic"])
     if is_short(form):
         weights = np.concatenate(actor.get_weights() + critic.get_weights(), None)
-        return actor, lambda *inputs: critic(list(inputs)), weights
+        return actor, lambda *inputs: critic([np.asarray(x) for x in inputs]), weights
     return partial(learner.act, actor), partial(learner.q, critic), np.append(actor, critic)
 
 

@@ -9,7 +9,6 @@ Finished work is kept in runs/benchmark and not repeated. Delete it after changi
 
 import argparse
 import json
-import os
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -22,10 +21,11 @@ import numpy as np
 import scoring
 import speed
 from benchmark_rows import FIGURES, PICTURES, ROWS, Row
+from hints import HINTS
 from PIL import Image
 from probes import PROBES
 from scoring import RUNS
-from sweep import ROOT
+from sweep import CORES, ROOT
 
 PAGES = [ROOT / "docs/results.md", ROOT / "docs/reinforce.md"]
 
@@ -58,6 +58,21 @@ def cost_to_threshold(row: Row, folder: Path) -> list[float]:
 def summary(name: str, row: Row) -> list[str]:
     scores = [score_of(folder) for folder in folders(row)]
     task = f"{row.env.rpartition(':')[2]} {f'`{row.extra}`' if row.extra else ''}".strip()
+    if row.short:
+        values = sorted(score[row.column] for score in scores)
+        lower_is_better = row.column == "exploitability"
+        values = values[::-1] if lower_is_better else values
+        solved = sum(x <= row.threshold if lower_is_better else x >= row.threshold for x in values)
+        results = [f"{x:.{3 if lower_is_better else 1}f}" for x in (np.median(values), values[0])]
+        seconds = short(np.median([score["seconds"] for score in scores]))
+        return [
+            task,
+            short(row.steps),
+            *results,
+            f"{row.threshold:g}",
+            f"{solved}/{row.seeds}",
+            seconds,
+        ]
     memory = short(max(score.get("memory", -np.inf) for score in scores))
     if name.startswith("memory"):
         return [task, short(int(scoring.read_log(folders(row)[0])[-1]["steps"])), memory]
@@ -119,6 +134,22 @@ def rewrite(page: str, cells: dict[str, list[str]]) -> str:
     return page
 
 
+def _overview(page: str) -> str:
+    """The table that opens the page, from its rows for each script's own preset."""
+    table: dict[str, dict[str, str]] = {}
+    for name, rest in re.findall(r"^\| `([\w.-]+)` \|(.*)", page, flags=re.MULTILINE):
+        row = ROWS.get(name)
+        if row and row.script in HINTS and not row.extra and not name.startswith("memory"):
+            _, _, middle, _, _, solved, _, _, seconds, *_ = map(str.strip, rest.split("|"))
+            minutes = float(seconds.replace("k", "e3").replace("–", "nan")) / 60
+            time = "unsolved" if np.isnan(minutes) else f"{max(minutes, 0.1):.1f} min"
+            cell = f"{time}, {solved}" if minutes >= 0 else f"{time} ({middle.split()[0]})"
+            table.setdefault(row.env.rpartition(":")[2], {})[row.script] = cell
+    lines = [["Task", *HINTS], ["---"] * (1 + len(HINTS))]
+    lines += [[task, *(table[task].get(x, "") for x in HINTS)] for task in sorted(table)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def draw_figures() -> None:
     for file, (xs, limit, labels) in FIGURES.items():
         if all(complete(ROWS[name]) for name in labels):
@@ -141,7 +172,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns (default: all)")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once")
+    parser.add_argument("--jobs", type=int, default=CORES, help="runs at once")
     parser.add_argument("--write", action="store_true", help="put the figures in docs/results.md")
     default = ROOT / ".venv-peers/bin/python"
     parser.add_argument("--peers", type=Path, default=default, help="the peers' Python")
@@ -161,7 +192,9 @@ def main() -> None:
         print(f"| `{name}` | {' | '.join(values)} |")
     if args.write:
         for page in PAGES:
-            page.write_text(rewrite(page.read_text(encoding="utf-8"), cells), encoding="utf-8")
+            text = rewrite(page.read_text(encoding="utf-8"), cells)
+            text = re.sub(r"(?m)^\| Task \| hill_climbing.*\n(\|.*\n)*", _overview(text), text)
+            page.write_text(text, encoding="utf-8")
         draw_figures()
     if failed := set(names) - set(cells):
         sys.exit(f"Runs failed in {', '.join(sorted(failed))}")

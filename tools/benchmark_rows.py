@@ -31,9 +31,11 @@ CARTPOLE, PENDULUM, ACROBOT = "CartPole-v1", "Pendulum-v1", "Acrobot-v1"
 SWIMMER, HOPPER, CHEETAH = "Swimmer-v4", "Hopper-v4", "HalfCheetah-v4"
 INVERTED, CAR = "InvertedPendulum-v4", "MountainCarContinuous-v0"
 HOVER, TAKEOFF = "Quadcopter-v0", "QuadcopterTakeoff-v0"
-LAKE, WALL, ROVERS = "FrozenLake-v1", "Wall-v0", "Rovers-v0"
+LAKE, WALL, CUP, ROVERS = "FrozenLake-v1", "Wall-v0", "Cup-v0", "Rovers-v0"
 SPARSE_EVALUATION = "--eval-every 20000 --eval-episodes 1"
 LANDER, THROTTLE = "LunarLander-v3", "LunarLanderContinuous-v3"
+ARS_DQN, SELF_PLAY = "minimal/extras/ars_dqn", "minimal/extras/self_play"
+MULTIPOINT = "minimal/extras/multipoint"
 
 ROWS = {
     "short-hill": Row("minimal/hill_climbing", CARTPOLE, 5, 200 * K, 475),
@@ -47,6 +49,12 @@ ROWS = {
     ),
     "short-ddpg-pendulum": Row("minimal/ddpg_quadcopter", PENDULUM, 5, 20 * K, -250),
     "short-erl": Row("minimal/erl", PENDULUM, 5, 70 * K, -250),
+    "ars-dqn": Row(ARS_DQN, CARTPOLE, 3, 60 * K, 400, column="dqn_return"),
+    "ars-dqn-teacher": Row(ARS_DQN, CARTPOLE, 3, 60 * K, 400, column="train_return"),
+    "self-play": Row(SELF_PLAY, "Kuhn-v0", 3, M, 0.05, column="exploitability"),
+    "self-play-plain": Row(
+        SELF_PLAY, "Kuhn-v0", 3, M, 0.05, extra="--no-average", column="exploitability"
+    ),
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
     "hill-acrobot": Row("hill_climbing", ACROBOT, 5, 300 * K, -100, -85),
     "ars-cartpole": Row("ars", CARTPOLE, 5, 100 * K, 475, 500),
@@ -57,7 +65,7 @@ ROWS = {
     "ars-cheetah": Row("ars", CHEETAH, 3, 5 * M, 3430, 3650),
     "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475),
     "es-inverted": Row("openai_es", INVERTED, 10, 450 * K, 950, 1000),
-    "es-pendulum": Row("openai_es", PENDULUM, 3, 2 * M, -250),
+    "es-pendulum": Row("openai_es", PENDULUM, 3, 2 * M, -250, -180),
     "es-swimmer": Row("openai_es", SWIMMER, 3, 1400 * K, 300, 315),
     "es-cheetah": Row("openai_es", CHEETAH, 3, 2900 * K, 2386, 2600),
     "reinforce-cartpole": Row("reinforce", CARTPOLE, 10, 300 * K, 475, 500),
@@ -83,14 +91,13 @@ ROWS = {
     "ddpg-pendulum": Row("ddpg_quadcopter", PENDULUM, 3, 20 * K, -200),
     "ddpg-lander": Row("ddpg_quadcopter", THROTTLE, 3, 300 * K, 230, 265),
     "erl-pendulum": Row("erl", PENDULUM, 5, 100 * K, -200),
-    "erl-car": Row("erl", CAR, 3, 300 * K, 90, 93),
-    "erl-swimmer": Row("erl", SWIMMER, 3, M, 300, 330),
+    "erl-car": Row("erl", CAR, 10, 300 * K, 90, 93),
+    "erl-swimmer": Row("erl", SWIMMER, 5, 500 * K, 300, 315),
     "erl-swimmer-ea": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode ea"),
-    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode rl"),
-    "erl-swimmer-rl-0.99": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode rl --gamma 0.99"),
-    "erl-cheetah": Row("erl", CHEETAH, 3, M, 4000, 4200),
-    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode ea"),
-    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode rl"),
+    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, 315, "--mode rl"),
+    "erl-cheetah": Row("erl", CHEETAH, 3, M, 6000, 6300),
+    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode ea"),
+    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode rl"),
     "hill-swimmer": Row("hill_climbing", SWIMMER, 3, M, 300, 330),
     "reinforce-swimmer": Row("reinforce", SWIMMER, 3, 500 * K, 300, 315),
     "ddpg-swimmer": Row("ddpg_quadcopter", SWIMMER, 3, 300 * K, 300, 315),
@@ -116,15 +123,17 @@ ROWS = {
     "sac-pendulum": Row("sac", PENDULUM, 3, 20 * K, -200),
     "cerl-pendulum": Row("cerl", PENDULUM, 3, 100 * K, -200),
     "cerl-swimmer": Row("cerl", SWIMMER, 3, 300 * K, 300),
-    "dvd": Row("dvd_es", WALL, 6, M, -250),
-    "dvd-0": Row("dvd_es", WALL, 6, M, -250, extra="--diversity 0"),
+    "dvd-cup": Row("dvd_es", CUP, 5, M, -300),
+    "dvd-cup-bandit": Row("dvd_es", CUP, 3, M, -300, extra="--diversity None"),
+    "dvd-cup-0": Row("dvd_es", CUP, 5, M, -300, extra="--diversity 0"),
+    "me-es-cup": Row("me_es", CUP, 3, M, -300),
+    "me-plain-cup": Row("me_es", CUP, 3, M, -300, extra="--method plain"),
+    "dvd": Row("dvd_es", WALL, 3, 300 * K, -250),
+    "dvd-0": Row("dvd_es", WALL, 3, 300 * K, -250, extra="--diversity 0"),
     "me-es": Row("me_es", WALL, 3, M, -250),
     "me-plain": Row("me_es", WALL, 3, M, -250, extra="--method plain"),
     "rovers-1": Row("merl_rovers", ROVERS, 3, 2 * M, 0.9, 0.99, "--coupling 1"),
 }
-for gamma in [0.9, 0.9995]:  # with the other two rl rows, CERL's learners alone
-    alone = f"--mode rl --gamma {gamma}"
-    ROWS[f"erl-swimmer-rl-{gamma}"] = Row("erl", SWIMMER, 3, 300 * K, 300, extra=alone)
 for mode in ["merl", "ea", "rl", "matd3"]:
     ROWS[f"rovers-3-{mode}"] = Row("merl_rovers", ROVERS, 3, 2 * M, 0.75, extra=f"--mode {mode}")
 for agents, opinions in [(10, 2), (20, 3)]:
@@ -146,7 +155,7 @@ FIGURES = {
             "reinforce-swimmer": "REINFORCE, γ 0.999",
             "ppo-swimmer": "PPO, γ 0.9999",
             "ddpg-swimmer": "DDPG, γ 0.999",
-            "erl-swimmer": "ERL, γ 0.997",
+            "erl-swimmer": "ERL, γ 0.999",
         },
     ),
     "n_step.png": (["steps"], math.inf, {"ddpg-hover": "5-step", "ddpg-hover-1-step": "1-step"}),
@@ -156,11 +165,10 @@ FIGURES = {
         {
             "erl-swimmer": "erl",
             "erl-swimmer-ea": "ea",
-            "erl-swimmer-rl": "rl, γ 0.997",
-            "erl-swimmer-rl-0.99": "rl, γ 0.99",
+            "erl-swimmer-rl": "rl",
             "erl-cheetah": "erl",
             "erl-cheetah-ea": "ea",
-            "erl-cheetah-rl": "rl, γ 0.99",
+            "erl-cheetah-rl": "rl",
         },
     ),
 }
@@ -168,8 +176,8 @@ FIGURES = {
 # Pictures that runs draw for themselves: that file of each row's first seed, side by side.
 PICTURES = {
     "cerl.png": ("allocation.png", ["cerl-swimmer"]),
-    "dvd.png": ("paths.png", ["dvd", "dvd-0"]),
-    "me_es.png": ("archive.png", ["me-es", "me-plain"]),
+    "dvd.png": ("paths.png", ["dvd-cup", "dvd-cup-0"]),
+    "me_es.png": ("archive.png", ["me-es-cup", "me-plain-cup"]),
     "rovers.png": ("paths.png", ["rovers-3-merl"]),
     "swarm.png": ("randomness.png", ["swarm-10-dp", "swarm-20-dp"]),
 }

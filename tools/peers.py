@@ -15,7 +15,7 @@ def rate(algorithm: str, amount: int) -> float:
     small: Any = {"policy_kwargs": {"net_arch": [64, 64]}, "seed": 100, "device": "cpu"}
     replay = small | {"batch_size": 128, "learning_starts": 1000}
     model: Any
-    if algorithm == "ars":
+    if algorithm.startswith("ars"):
         model = sb3_contrib.ARS("LinearPolicy", "Swimmer-v4", n_delta=4, n_top=2, seed=100)
     elif algorithm == "ppo":
         model = sb3.PPO("MlpPolicy", "Hopper-v4", n_steps=2048, batch_size=64, n_epochs=10, **small)
@@ -28,8 +28,16 @@ def rate(algorithm: str, amount: int) -> float:
         return amount / (time.perf_counter() - start)
     if algorithm in ("ddpg", "sac"):  # 1000 steps without updates would flatter a short run
         model.learn(1000)
+    pool = {}
+    if algorithm == "ars-async":
+        from sb3_contrib.common.vec_env import AsyncEval
+        from stable_baselines3.common.env_util import make_vec_env
+
+        makers: Any = [lambda: make_vec_env("Swimmer-v4")] * 2
+        pool["async_eval"] = AsyncEval(makers, model.policy)
+        model.learn(1, **pool)  # so that starting the processes is not timed
     start, done = time.perf_counter(), model.num_timesteps
-    model.learn(amount, reset_num_timesteps=not done)
+    model.learn(amount, reset_num_timesteps=not done, **pool)
     return (model.num_timesteps - done) / (time.perf_counter() - start)
 
 

@@ -1,5 +1,6 @@
 """Benchmark figures that come from no run folder. Each call needs a process of its own."""
 
+import time
 from importlib import import_module
 from itertools import islice
 from typing import Any
@@ -71,7 +72,53 @@ def optimum(env: str) -> list[str]:
     return [f"{best_success(gym.make(env)):.3f}"]
 
 
+def _random_play(game: str) -> list[str]:
+    """The mean return of random actions in an Atari game, over the steps that our episodes get."""
+    env = gym.make(f"ale_py:ALE/{game}-v5", obs_type="ram", max_episode_steps=1000)
+    env.action_space.seed(100)
+    return [f"{scoring.play(env, lambda obs: env.action_space.sample(), 20, 100)['return']:.1f}"]
+
+
+class _Fork(gym.Env):
+    """A slow simulator. The first action picks a way of 5 steps or of 50, and neither pays more."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, lengths: list[int]) -> None:
+        self.lengths = lengths
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        self.steps = self.length = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        time.sleep(0.001)
+        self.steps, self.length = self.steps + 1, self.length or [5, 50][action]
+        if over := self.steps == self.length:
+            self.lengths.append(self.length)
+        return np.ones(1, np.float32), 0.0, over, False, {}
+
+
+def _joining(share: float) -> list[str]:
+    """Multipoint's steps and generations a second with a thread an actor, and its short episodes."""
+    script, rates = import_module("minimal.extras.multipoint"), []
+    lengths: list[int] = []
+    for seed in range(100, 103):
+        config = script.Config(seed=seed, steps=20_000, join_share=share)
+        env, *more = (_Fork(lengths) for _ in range(config.population))
+        start, rows = time.perf_counter(), [row for row, _ in script.train(env, config, *more)]
+        rates.append(np.array([rows[-1]["steps"], len(rows)]) / (time.perf_counter() - start))
+    steps, generations = np.median(rates, axis=0)
+    return [
+        f"{round(steps, -2):,.0f}",
+        f"{generations:.0f}",
+        f"{lengths.count(5) / len(lengths):.0%}",
+    ]
+
+
 PROBES = {
+    "join-1": (_joining, 1.0),
+    "join-0.5": (_joining, 0.5),
     "optimum-lake": (optimum, "FrozenLake-v1"),
     "constant-hover": (constant_command, "Quadcopter-v0"),
     "constant-takeoff": (constant_command, "QuadcopterTakeoff-v0"),

@@ -14,8 +14,9 @@ SWIMMER = {"env": "Swimmer-v4", "steps": 160_000}
 HOPPER = {"env": "Hopper-v4", "steps": 20_480, "batch_steps": 2048, "minibatch": 64, "epochs": 10}
 HOGWILD = {"env": "CartPole-v1", "steps": 300_000, "eval_every": 300_000, "eval_episodes": 1}
 OURS = {
-    "ars-thread": ("ars", SWIMMER | {"pool": "thread"}),
-    "ars-process": ("ars", SWIMMER | {"pool": "process"}),
+    "ars-one": ("ars", SWIMMER | {"pool": "thread", "workers": 1, "steps": 80_000}),
+    "ars-thread": ("ars", SWIMMER | {"pool": "thread", "workers": 2, "steps": 80_000}),
+    "ars-process": ("ars", SWIMMER | {"pool": "process", "workers": 2}),
     "es-process": ("openai_es", SWIMMER | {"pool": "process"}),
     "ppo": ("ppo", HOPPER),
     "ddpg": ("ddpg_quadcopter", {"env": "Pendulum-v1", "steps": 40_000}),
@@ -25,11 +26,14 @@ OURS = {
 }
 # The steps that each peer is timed on.
 PEERS = {"sb3-ars": 16_000, "sb3-ppo": 8192, "sb3-ddpg": 3000, "sb3-td3": 2000, "sb3-sac": 2000}
+PEERS |= {"sb3-ars-async": 48_000}
 PAIRS = {
-    "speed-ars-thread": ("ars-thread", "sb3-ars"),
-    "speed-ars-process": ("ars-process", "sb3-ars"),
+    "speed-ars-one": ("ars-one", "sb3-ars"),
+    "speed-ars-thread": ("ars-thread", "sb3-ars-async"),
+    "speed-ars-process": ("ars-process", "sb3-ars-async"),
     "speed-es": ("es-process", "ars-process"),
     "speed-ppo": ("ppo", "sb3-ppo"),
+    "speed-short-ppo": ("short-ppo", "sb3-ppo"),
     "speed-ddpg": ("ddpg", "sb3-ddpg"),
     "speed-erl": ("erl", "sb3-td3"),
     "speed-sac": ("sac", "sb3-sac"),
@@ -44,6 +48,15 @@ def steps_per_second(name: str) -> float:
         folder = script.run(script.preset(**settings, seed=100, out=Path(out)))
         _, steps, _, seconds, *_ = (folder / "progress.csv").read_text().split()[-1].split(",")
     return int(steps) / float(seconds)
+
+
+def _short_ppo_steps_per_second() -> float:
+    ppo, settings = import_module("minimal.ppo"), HOPPER | {"steps": PEERS["sb3-ppo"], "seed": 100}
+    env, config = import_module("gymnasium").make(HOPPER["env"]), ppo.Config(**settings)
+    import_module("torch._dynamo")  # which Adam imports, and the peer has by the time it starts
+    start = time.perf_counter()
+    *_, (row, _) = ppo.train(env, config)
+    return row["steps"] / (time.perf_counter() - start)
 
 
 def erl_updates_per_second() -> float:
@@ -72,10 +85,13 @@ def rate(name: str, peers: Path) -> float:
 
 
 def side_by_side(pair: str, peers: Path) -> list[str]:
-    ours, theirs = (rate(name, peers) for name in PAIRS[pair])
-    return [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}×"]
+    """Medians of three rounds, to two figures."""
+    rounds = [[rate(name, peers) for name in PAIRS[pair]] for _ in range(3)]
+    ours, theirs = np.median(rounds, axis=0)
+    return [*(f"{float(f'{x:.2g}'):,.0f}" for x in (ours, theirs)), f"{ours / theirs:#.2g}×"]
 
 
 if __name__ == "__main__":
     sys.path += [str(ROOT), str(ROOT / "extras")]
-    print(erl_updates_per_second() if sys.argv[1] == "erl" else steps_per_second(sys.argv[1]))
+    own = {"erl": erl_updates_per_second, "short-ppo": _short_ppo_steps_per_second}
+    print(own[sys.argv[1]]() if sys.argv[1] in own else steps_per_second(sys.argv[1]))

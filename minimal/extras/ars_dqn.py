@@ -31,13 +31,14 @@ from torch import Tensor, nn
 class Config:
     env: str = "CartPole-v1"  # Gymnasium id; its actions must be Discrete
     seed: int = 0  # decides the whole run
-    steps: int = 100_000  # ARS's steps in the environment, all of which the memory keeps
+    steps: int = 60_000  # ARS's steps in the environment, all of which the memory keeps
     directions: int = 8  # N, directions tried in each iteration
     top: int = 4  # b, directions kept
     step_size: float = 0.1  # α, ARS's step size
-    noise: float = 0.3  # ν, the size of a perturbation; the DQN needs to see mistakes too
+    noise: float = 0.3  # ν, the size of a perturbation
     critic_step_size: float = 0.001  # Adam's step size for the DQN
-    gamma: float = 0.99  # γ, the discount
+    weight_decay: float = 0.5  # keeps Q smooth, since it can never try what it overrates
+    gamma: float = 0.95  # γ, the discount
     tau: float = 0.02  # τ, how fast the slow copy follows
     updates_per_step: float = 0.2  # the DQN's gradient steps for each step that ARS plays
     minibatch: int = 128  # transitions in each gradient step
@@ -46,11 +47,17 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    """Q. Layer norm keeps it from running away on actions that the memory lacks."""
-    first = [nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU()]
-    second = [nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()]
-    return nn.Sequential(*first, *second, nn.Linear(hidden, outputs))
+class Q(nn.Module):
+    """From observations, standardised as the memory's are, to a value for each action."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        layers = [nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, hidden), nn.Tanh()]
+        self.network = nn.Sequential(*layers, nn.Linear(hidden, outputs))
+        self.mean, self.std = torch.zeros(inputs), torch.ones(inputs)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.network((obs - self.mean) / self.std)
 
 
 def ars_step(directions: Array, returns: Array, top: int, step_size: float) -> Array:
@@ -78,9 +85,11 @@ class DQN:
     """Q, its slow copy, and the update that trains them."""
 
     def __init__(self, env: gym.Env, config: Config) -> None:
-        self.q = mlp(flatdim(env.observation_space), config.hidden, flatdim(env.action_space))
+        self.q = Q(flatdim(env.observation_space), config.hidden, flatdim(env.action_space))
         self.config, self.slow_q = config, deepcopy(self.q)
-        self.optimizer = torch.optim.Adam(self.q.parameters(), config.critic_step_size)
+        self.optimizer = torch.optim.AdamW(
+            self.q.parameters(), config.critic_step_size, weight_decay=config.weight_decay
+        )
 
     def update(self, batch: list[tuple]) -> None:
         obs, choices, rewards, next_obs, terminated = (tensor(column) for column in zip(*batch))
@@ -135,6 +144,9 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
                 returns[i, j] = rollout(env, space, shaken, seed, memory)
         theta = theta + ars_step(directions, returns, config.top, config.step_size)
 
+        seen = tensor([transition[0] for transition in memory])
+        for q in [dqn.q, dqn.slow_q]:
+            q.mean, q.std = seen.mean(0), seen.std(0).clamp(min=1e-3)
         while updates < config.updates_per_step * len(memory):
             dqn.update([memory[i] for i in rng.integers(len(memory), size=config.minibatch)])
             updates += 1

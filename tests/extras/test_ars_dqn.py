@@ -26,7 +26,7 @@ def test_one_network_chooses_and_the_other_values():
 @pytest.mark.parametrize(("terminates", "values"), [(True, [1, 0, 0]), (False, [2, 1, 1])])
 def test_q_meets_the_bellman_equation_and_bootstraps_through_time_outs(terminates, values):
     env = toy_envs.Offset(terminates=terminates)
-    config = ars_dqn.Config(gamma=0.5, tau=0.2, critic_step_size=0.01, hidden=16)
+    config = ars_dqn.Config(gamma=0.5, tau=0.2, critic_step_size=0.01, hidden=16, weight_decay=0)
     torch.manual_seed(0)
     dqn, memory = ars_dqn.DQN(env, config), []
     for action in [-1, 0, 1]:
