@@ -55,32 +55,36 @@ ROWS = {
     "self-play-plain": Row(
         SELF_PLAY, "Kuhn-v0", 3, M, 0.05, extra="--no-average", column="exploitability"
     ),
+    "multipoint": Row(MULTIPOINT, SWIMMER, 3, 600 * K, 300, extra="--workers 1"),
+    "multipoint-1": Row(MULTIPOINT, SWIMMER, 3, 600 * K, 300, extra="--workers 1 --anchors 1"),
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
     "hill-acrobot": Row("hill_climbing", ACROBOT, 5, 300 * K, -100, -85),
     "ars-cartpole": Row("ars", CARTPOLE, 5, 100 * K, 475, 500),
     "ars-swimmer": Row("ars", SWIMMER, 50, 500 * K, 325, 340),
     "ars-lander": Row("ars", LANDER, 3, M, 200, 250),
     "ars-lander-continuous": Row("ars", THROTTLE, 3, M, 200, 250),
-    "ars-hopper": Row("ars", HOPPER, 3, 4 * M, 3000, 3200),
+    "ars-hopper": Row("ars", HOPPER, 5, 4 * M, 3000, 3200, "--eval-every 50000 --eval-episodes 5"),
     "ars-cheetah": Row("ars", CHEETAH, 3, 5 * M, 3430, 3650),
     "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475),
     "es-inverted": Row("openai_es", INVERTED, 10, 450 * K, 950, 1000),
     "es-pendulum": Row("openai_es", PENDULUM, 3, 2 * M, -250, -180),
     "es-swimmer": Row("openai_es", SWIMMER, 3, 1400 * K, 300, 315),
-    "es-cheetah": Row("openai_es", CHEETAH, 3, 2900 * K, 2386, 2600),
+    "es-cheetah": Row(
+        "openai_es", CHEETAH, 3, 2900 * K, 2386, 2600, "--eval-every 50000 --eval-episodes 3"
+    ),
     "reinforce-cartpole": Row("reinforce", CARTPOLE, 10, 300 * K, 475, 500),
     "reinforce-acrobot": Row("reinforce", ACROBOT, 3, 300 * K, -100, -85),
     "reinforce-inverted": Row("reinforce", INVERTED, 3, 500 * K, 950, 1000),
-    "reinforce-lander": Row("reinforce", LANDER, 3, 1500 * K, 200, 240),
+    "reinforce-lander": Row("reinforce", LANDER, 3, 1500 * K, 200, 230),
     "ppo-cartpole": Row("ppo", CARTPOLE, 10, 50 * K, 475, 500),
     "ppo-cartpole-kl": Row("ppo", CARTPOLE, 10, 50 * K, 475, 500, "--objective kl"),
     "ppo-pendulum": Row("ppo", PENDULUM, 3, 100 * K, -200),
     "ppo-acrobot": Row("ppo", ACROBOT, 3, 200 * K, -85),
     "ppo-car": Row("ppo", "MountainCar-v0", 3, 500 * K, -115, -104),
-    "ppo-lander": Row("ppo", LANDER, 3, M, 250, 275),
+    "ppo-lander": Row("ppo", LANDER, 3, M, 250, 268),
     "ppo-lander-continuous": Row("ppo", THROTTLE, 3, M, 270, 282),
-    "ppo-walker": Row("ppo", "BipedalWalker-v3", 3, 1500 * K, 250, 280),
-    "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 2700),
+    "ppo-walker": Row("ppo", "BipedalWalker-v3", 3, 1500 * K, 250, 270),
+    "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 2700, "--eval-every 30000 --eval-episodes 3"),
     "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 5800),
     "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300),
     "ppo-swimmer-0.99": Row("ppo", SWIMMER, 2, 300 * K, 280, 300, "--gamma 0.99"),
@@ -89,13 +93,13 @@ ROWS = {
     "ars-hover": Row("ars", f"ddpg_quadcopter:{HOVER}", 2, 100 * K, 200, 215),
     "ddpg-takeoff": Row("ddpg_quadcopter", TAKEOFF, 5, 200 * K, 170, 180),
     "ddpg-pendulum": Row("ddpg_quadcopter", PENDULUM, 3, 20 * K, -200),
-    "ddpg-lander": Row("ddpg_quadcopter", THROTTLE, 3, 300 * K, 230, 265),
+    "ddpg-lander": Row("ddpg_quadcopter", THROTTLE, 3, 300 * K, 230, 260),
     "erl-pendulum": Row("erl", PENDULUM, 5, 100 * K, -200),
     "erl-car": Row("erl", CAR, 10, 300 * K, 90, 93),
-    "erl-swimmer": Row("erl", SWIMMER, 5, 500 * K, 300, 315),
+    "erl-swimmer": Row("erl", SWIMMER, 5, 500 * K, 300, 310),
     "erl-swimmer-ea": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode ea"),
-    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, 315, "--mode rl"),
-    "erl-cheetah": Row("erl", CHEETAH, 3, M, 6000, 6300),
+    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, 310, "--mode rl"),
+    "erl-cheetah": Row("erl", CHEETAH, 3, M, 6000, 6150),
     "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode ea"),
     "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode rl"),
     "hill-swimmer": Row("hill_climbing", SWIMMER, 3, M, 300, 330),
@@ -123,19 +127,24 @@ ROWS = {
     "sac-pendulum": Row("sac", PENDULUM, 3, 20 * K, -200),
     "cerl-pendulum": Row("cerl", PENDULUM, 3, 100 * K, -200),
     "cerl-swimmer": Row("cerl", SWIMMER, 3, 300 * K, 300),
-    "dvd-cup": Row("dvd_es", CUP, 5, M, -300),
+    "dvd-cup": Row("dvd_es", CUP, 3, M, -300),
     "dvd-cup-bandit": Row("dvd_es", CUP, 3, M, -300, extra="--diversity None"),
-    "dvd-cup-0": Row("dvd_es", CUP, 5, M, -300, extra="--diversity 0"),
+    "dvd-cup-0": Row("dvd_es", CUP, 3, M, -300, extra="--diversity 0"),
     "me-es-cup": Row("me_es", CUP, 3, M, -300),
-    "me-plain-cup": Row("me_es", CUP, 3, M, -300, extra="--method plain"),
-    "dvd": Row("dvd_es", WALL, 3, 300 * K, -250),
-    "dvd-0": Row("dvd_es", WALL, 3, 300 * K, -250, extra="--diversity 0"),
+    "me-plain-cup": Row("me_es", CUP, 3, M, -300, extra="--method plain --noise 0.3"),
+    "dvd": Row("dvd_es", WALL, 3, 300 * K, -250, -200),
+    "dvd-0": Row("dvd_es", WALL, 3, 300 * K, -250, -200, "--diversity 0"),
     "me-es": Row("me_es", WALL, 3, M, -250),
     "me-plain": Row("me_es", WALL, 3, M, -250, extra="--method plain"),
-    "rovers-1": Row("merl_rovers", ROVERS, 3, 2 * M, 0.9, 0.99, "--coupling 1"),
+    "rovers-1": Row("merl_rovers", ROVERS, 3, M, 0.9, 0.99, "--coupling 1"),
 }
-for mode in ["merl", "ea", "rl", "matd3"]:
-    ROWS[f"rovers-3-{mode}"] = Row("merl_rovers", ROVERS, 3, 2 * M, 0.75, extra=f"--mode {mode}")
+for mode in ["merl", "rl", "matd3"]:
+    ROWS[f"rovers-3-{mode}"] = Row("merl_rovers", ROVERS, 3, M, 0.75, extra=f"--mode {mode}")
+for name, flags in {
+    "ea": "--mode ea --population 20 --elites 4 --repeats 5 --mutation-share 0.3",
+    "actualize": "--mode rl --actualize",
+}.items():
+    ROWS[f"rovers-3-{name}"] = Row("merl_rovers", ROVERS, 3, M, 0.75, extra=flags)
 for agents, opinions in [(10, 2), (20, 3)]:
     for method in ["random", "ga", "dp", "learned", "q", "dyna", "dqn"]:
         flags = f"--agents {agents} --opinions {opinions} --method {method}"

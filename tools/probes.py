@@ -100,7 +100,7 @@ class _Fork(gym.Env):
 
 
 def _joining(share: float) -> list[str]:
-    """Multipoint's steps and generations a second with a thread an actor, and its short episodes."""
+    """Multipoint's steps and generations a second, with a thread an actor; its short episodes."""
     script, rates = import_module("minimal.extras.multipoint"), []
     lengths: list[int] = []
     for seed in range(100, 103):

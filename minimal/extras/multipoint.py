@@ -28,12 +28,12 @@ from numpy import ndarray as Array
 class Config:
     env: str = "Swimmer-v4"  # Gymnasium id
     seed: int = 0  # decides the whole run, if join_share is 1
-    steps: int = 1_000_000  # training steps in the environment
-    population: int = 12  # actors, the anchors included
-    anchors: int = 3  # K
+    steps: int = 600_000  # training steps in the environment
+    population: int = 8  # actors, the anchors included
+    anchors: int = 2  # K, actors that survive and breed
     blend_share: float = 0.2  # the chance that a child is a blend, and not a probe
-    noise: float = 0.5  # σ, the size of a mutation
-    hidden: int = 8  # the width of the hidden layer
+    noise: float = 0.4  # σ, the size of a mutation
+    hidden: int = 16  # the width of the hidden layer
     join_share: float = 1.0  # breed once this share of the population has come back
     champions: tuple[str, ...] = ()  # names in `info`; the best actor by each one's sum is logged
     workers: int = 2  # environments that the command line makes, each with a thread
@@ -117,7 +117,7 @@ def train(
     """Yields a row of the log and the fittest policy each generation. Each env gets a thread."""
     rng, space, steps = np.random.default_rng(config.seed), env.action_space, 0
     shape = config.hidden, flatdim(env.observation_space) + 1 + flatdim(space)
-    newcomers = list(rng.normal(0, 0.5, (config.population, *shape)))
+    newcomers = list(rng.normal(0, 0.4, (config.population, *shape)))
     idle, playing = SimpleQueue[gym.Env](), list[Future[Episode]]()
     anchors, champions = list[Episode](), dict[str, Episode]()
     for each in [env, *more_envs]:
