@@ -9,6 +9,8 @@ import gymnasium as gym
 import numpy as np
 import scoring
 
+_KRULL = "ale_py:ALE/Krull-v5"
+
 
 def constant_command(env: str) -> list[str]:
     """The mean return and arrivals of a quadcopter whose rotors just hold hover thrust."""
@@ -72,11 +74,24 @@ def optimum(env: str) -> list[str]:
     return [f"{best_success(gym.make(env)):.3f}"]
 
 
-def _random_play(game: str) -> list[str]:
-    """The mean return of random actions in an Atari game, over the steps that our episodes get."""
-    env = gym.make(f"ale_py:ALE/{game}-v5", obs_type="ram", max_episode_steps=1000)
+def _random_play() -> list[str]:
+    """The mean return of random actions in Krull, over the 1000 steps that our episodes get."""
+    env = gym.make(_KRULL, obs_type="ram", max_episode_steps=1000)
     env.action_space.seed(100)
-    return [f"{scoring.play(env, lambda obs: env.action_space.sample(), 20, 100)['return']:.1f}"]
+    return [f"{scoring.play(env, lambda obs: env.action_space.sample(), 20, 100)['return']:.0f}"]
+
+
+def _learned_play(normalize: bool) -> list[str]:
+    """REINFORCE on Krull's RAM: each seed's last training returns and explained variance."""
+    script, ends = import_module("reinforce"), []
+    settings = dict(steps=60_000, batch_episodes=2, step_size=0.003, gamma=0.9, normalize=normalize)
+    for seed in range(100, 103):
+        config = script.Config(_KRULL, {"obs_type": "ram"}, seed, eval_episodes=1, **settings)
+        rows = [row for row, _ in script.train(config)][-10:]
+        explained = [x for row in rows if (x := row["explained_variance"]) is not None]
+        ends.append([np.mean([row["train_return"] for row in rows]), np.median(explained)])
+    returns, shares = zip(*ends)
+    return [", ".join(f"{x:.0f}" for x in returns), ", ".join(f"{x:.2f}" for x in shares)]
 
 
 class _Fork(gym.Env):
@@ -117,6 +132,9 @@ def _joining(share: float) -> list[str]:
 
 
 PROBES = {
+    "krull-random": (_random_play,),
+    "krull-normalize": (_learned_play, True),
+    "krull-raw": (_learned_play, False),
     "join-1": (_joining, 1.0),
     "join-0.5": (_joining, 0.5),
     "optimum-lake": (optimum, "FrozenLake-v1"),

@@ -102,7 +102,7 @@ class DQN:
         self.optimizer.step()
         with torch.no_grad():
             for slow, fast in zip(self.slow_q.parameters(), self.q.parameters()):
-                slow += self.config.tau * (fast - slow)
+                slow.add_(self.config.tau * (fast - slow))
 
 
 def linear_policy(space: Discrete, theta: Array, obs: Array) -> int:

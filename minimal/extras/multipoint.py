@@ -81,8 +81,8 @@ def roulette(fitness: Array) -> Array:
 def breed(thetas: Array, fitness: Array, config: Config, rng: np.random.Generator) -> Array:
     """Eqs. (3) and (4), one new child of the anchors."""
     if len(thetas) > 1 and rng.random() < config.blend_share:
-        a, b = rng.choice(thetas, 2, replace=False)
-        return np.where(rng.random(a.shape) < 0.5, a, b)
+        i, j = rng.choice(len(thetas), 2, replace=False)
+        return np.where(rng.random(thetas[i].shape) < 0.5, thetas[i], thetas[j])
     parent = rng.choice(thetas, p=roulette(fitness))
     return parent + config.noise * rng.standard_normal(parent.shape)
 

@@ -74,7 +74,7 @@ class Kuhn(gym.Env):
         return 0, payoff(self.cards, self.moves), True, False, {}
 
 
-gym.register("Kuhn-v0", lambda: Kuhn())
+gym.register("Kuhn-v0", Kuhn)  # type: ignore[arg-type]
 
 
 def game_value(bets: Array) -> float:
