@@ -104,10 +104,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # A small buffer forgets the gaits that the learner has left behind.
     "Swimmer": dict(_STEADY, learner="ddpg", gamma=0.999, n_step=20, noise=0.4, buffer_size=60_000)
     | dict(mutation_share=0.6, steps=500_000, eval_every=20_000, eval_episodes=2),
-    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25, hidden=128)
-    | dict(
-        layer_norm=True, learner_episodes=30, warmup=10_000, eval_every=80_000, eval_episodes=10
-    ),
+    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25),
 }
 
 

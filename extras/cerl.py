@@ -108,7 +108,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "Pendulum": dict(pool="process"),
     "Swimmer": dict(pool="process", n_step=40, noise=0.4, steps=300_000, buffer_size=300_000)
     | dict(updates_per_step=0.08, tau=0.02, hidden=32, mutation_share=0.3)
-    | dict(layer_norm=True, eval_every=30_000, eval_episodes=2),
+    | dict(eval_every=30_000, eval_episodes=1),
 }
 
 

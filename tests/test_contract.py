@@ -293,3 +293,17 @@ def test_a_saved_format_1_run_still_opens(script):
         script.preset(resume=folder, out="copy", steps=int(read_log(folder)[-1]["steps"]) + 1)
     )
     assert read_log(resumed)[:-1] == read_log(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "flags"),
+    [
+        ("hill_climbing", "Swimmer-v4", dict(max_noise=0.01)),
+        ("hill_climbing", "Swimmer-v4", dict(min_noise=2.0)),
+        ("ars", "Swimmer-v4", dict(directions=2)),
+        *(("ars", "LunarLander-v3", x) for x in [dict(directions=4), dict(top=8)]),
+        *(("ars", "LunarLanderContinuous-v3", x) for x in [dict(directions=4), dict(top=8)]),
+    ],
+)
+def test_presets_accept_the_extremes_that_were_released(name, env, flags):
+    assert flags.items() <= vars(__import__(name).preset(env, **flags)).items()

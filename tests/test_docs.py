@@ -148,3 +148,20 @@ def test_a_tiny_version_of_the_assignment():
         assert f"| minimal/reinforce estimator={name} | 1 |" in result.stdout
     logs = [str(read_log(folder)) for folder in Path("runs/estimators").iterdir()]
     assert len(set(logs)) == 4 and Path("estimators.png").exists()
+
+
+def test_the_overview_and_the_readme_repeat_true_figures():
+    results, readme = read(ROOT / "docs/results.md"), read(ROOT / "README.md")
+    assert benchmark._overview(results) in results
+    cells = {
+        name: rest.split(" | ") for name, rest in re.findall(r"\| `([\w.-]+)` \| (.*)", results)
+    }
+    lengths = re.findall(r"\[(\d+) lines\]\((.*?)\)", readme)
+    assert len(lengths) == 2 * len(SCRIPTS)
+    for length, file in lengths:
+        assert int(length) == len(read(ROOT / file).splitlines()), file
+    showcases = "hill-cartpole ars-swimmer es-inverted reinforce-cartpole ppo-cartpole ddpg-hover"
+    expected = [(cells[x][0], cells[x][8]) for x in [*showcases.split(), "erl-pendulum"]]
+    assert re.findall(r"\| ([\w-]+) \| (\d+) s \|", readme) == expected
+    speeds = ["ars-one", "ars-process", "ppo", "short-ppo", "ddpg", "erl"]
+    assert re.findall(r"[\d.]+×", readme) == [cells[f"speed-{x}"][2] for x in speeds]

@@ -230,3 +230,8 @@ def test_each_mode_learns_counts_every_actor_and_saves_the_better_half(mode, epi
 
 def test_swings_the_pendulum_up():
     assert score(erl, "Pendulum-v1", steps=40_000, goal=-200) >= -300
+
+
+@pytest.mark.parametrize("env", ["Swimmer-v4", "MountainCarContinuous-v0"])
+def test_presets_accept_the_extremes_that_were_released(env):
+    assert (erl.preset(env, population=3).elites, erl.preset(env, elites=9).population) == (2, 10)

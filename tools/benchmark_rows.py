@@ -55,8 +55,8 @@ ROWS = {
     "self-play-plain": Row(
         SELF_PLAY, "Kuhn-v0", 3, M, 0.05, extra="--no-average", column="exploitability"
     ),
-    "multipoint": Row(MULTIPOINT, SWIMMER, 3, 600 * K, 300, extra="--workers 1"),
-    "multipoint-1": Row(MULTIPOINT, SWIMMER, 3, 600 * K, 300, extra="--workers 1 --anchors 1"),
+    "multipoint": Row(MULTIPOINT, SWIMMER, 3, M, 300, extra="--workers 1"),
+    "multipoint-1": Row(MULTIPOINT, SWIMMER, 3, M, 300, extra="--workers 1 --anchors 1"),
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
     "hill-acrobot": Row("hill_climbing", ACROBOT, 5, 300 * K, -100, -85),
     "ars-cartpole": Row("ars", CARTPOLE, 5, 100 * K, 475, 500),
@@ -64,11 +64,13 @@ ROWS = {
     "ars-lander": Row("ars", LANDER, 3, M, 200, 250),
     "ars-lander-continuous": Row("ars", THROTTLE, 3, M, 200, 250),
     "ars-hopper": Row("ars", HOPPER, 5, 4 * M, 3000, 3200, "--eval-every 50000 --eval-episodes 5"),
-    "ars-cheetah": Row("ars", CHEETAH, 3, 5 * M, 3430, 3650),
+    "ars-cheetah": Row(
+        "ars", CHEETAH, 5, 5 * M, 3430, 3650, "--eval-every 50000 --eval-episodes 5"
+    ),
     "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475),
     "es-inverted": Row("openai_es", INVERTED, 10, 450 * K, 950, 1000),
     "es-pendulum": Row("openai_es", PENDULUM, 3, 2 * M, -250, -180),
-    "es-swimmer": Row("openai_es", SWIMMER, 3, 1400 * K, 300, 315),
+    "es-swimmer": Row("openai_es", SWIMMER, 5, 1400 * K, 300, 315, "--eval-episodes 1"),
     "es-cheetah": Row(
         "openai_es", CHEETAH, 3, 2900 * K, 2386, 2600, "--eval-every 50000 --eval-episodes 3"
     ),
@@ -85,9 +87,9 @@ ROWS = {
     "ppo-lander-continuous": Row("ppo", THROTTLE, 3, M, 270, 282),
     "ppo-walker": Row("ppo", "BipedalWalker-v3", 3, 1500 * K, 250, 270),
     "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 2700, "--eval-every 30000 --eval-episodes 3"),
-    "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 5800),
-    "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300),
-    "ppo-swimmer-0.99": Row("ppo", SWIMMER, 2, 300 * K, 280, 300, "--gamma 0.99"),
+    "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 3000, 4000, "--eval-every 30000 --eval-episodes 2"),
+    "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300, "--eval-episodes 1"),
+    "ppo-swimmer-0.99": Row("ppo", SWIMMER, 2, 300 * K, 280, 300, "--gamma 0.99 --eval-episodes 1"),
     "ddpg-hover": Row("ddpg_quadcopter", HOVER, 5, 100 * K, 200, 215),
     "ddpg-hover-1-step": Row("ddpg_quadcopter", HOVER, 2, 100 * K, 200, 215, "--n-step 1"),
     "ars-hover": Row("ars", f"ddpg_quadcopter:{HOVER}", 2, 100 * K, 200, 215),
@@ -99,12 +101,12 @@ ROWS = {
     "erl-swimmer": Row("erl", SWIMMER, 5, 500 * K, 300, 310),
     "erl-swimmer-ea": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode ea"),
     "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, 310, "--mode rl"),
-    "erl-cheetah": Row("erl", CHEETAH, 3, M, 6000, 6150),
-    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode ea"),
-    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode rl"),
+    "erl-cheetah": Row("erl", CHEETAH, 3, M, 4000, 4200),
+    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode ea"),
+    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode rl"),
     "hill-swimmer": Row("hill_climbing", SWIMMER, 3, M, 300, 330),
-    "reinforce-swimmer": Row("reinforce", SWIMMER, 3, 500 * K, 300, 315),
-    "ddpg-swimmer": Row("ddpg_quadcopter", SWIMMER, 3, 300 * K, 300, 315),
+    "reinforce-swimmer": Row("reinforce", SWIMMER, 3, 300 * K, 300, 315, SPARSE_EVALUATION),
+    "ddpg-swimmer": Row("ddpg_quadcopter", SWIMMER, 3, 300 * K, 300, 315, SPARSE_EVALUATION),
     "memory-ars": Row("ars", CARTPOLE, 1, 100 * K, 0),
     "memory-ars-long": Row("ars", CARTPOLE, 1, M, 0),
     "memory-es": Row(
@@ -128,7 +130,6 @@ ROWS = {
     "cerl-pendulum": Row("cerl", PENDULUM, 3, 100 * K, -200),
     "cerl-swimmer": Row("cerl", SWIMMER, 3, 300 * K, 300),
     "dvd-cup": Row("dvd_es", CUP, 3, M, -300),
-    "dvd-cup-bandit": Row("dvd_es", CUP, 3, M, -300, extra="--diversity None"),
     "dvd-cup-0": Row("dvd_es", CUP, 3, M, -300, extra="--diversity 0"),
     "me-es-cup": Row("me_es", CUP, 3, M, -300),
     "me-plain-cup": Row("me_es", CUP, 3, M, -300, extra="--method plain --noise 0.3"),
@@ -170,14 +171,11 @@ FIGURES = {
     "n_step.png": (["steps"], math.inf, {"ddpg-hover": "5-step", "ddpg-hover-1-step": "1-step"}),
     "erl.png": (
         ["steps"],
-        311 * K,  # the generation that passes 300k
+        320 * K,  # the generation that passes 300k
         {
             "erl-swimmer": "erl",
             "erl-swimmer-ea": "ea",
             "erl-swimmer-rl": "rl",
-            "erl-cheetah": "erl",
-            "erl-cheetah-ea": "ea",
-            "erl-cheetah-rl": "rl",
         },
     ),
 }

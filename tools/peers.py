@@ -35,7 +35,7 @@ def rate(algorithm: str, amount: int) -> float:
 
         makers: Any = [lambda: make_vec_env("Swimmer-v4")] * 2
         pool["async_eval"] = AsyncEval(makers, model.policy)
-        model.learn(1, **pool)  # so that starting the processes is not timed
+        pool["async_eval"].seed(100)  # waits for the processes, so that their start is not timed
     start, done = time.perf_counter(), model.num_timesteps
     model.learn(amount, reset_num_timesteps=not done, **pool)
     return (model.num_timesteps - done) / (time.perf_counter() - start)

@@ -99,36 +99,36 @@ class _Fork(gym.Env):
 
     observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
 
-    def __init__(self, lengths: list[int]) -> None:
-        self.lengths = lengths
+    def __init__(self, rows: list, waits: dict[int, list[int]]) -> None:
+        self.rows, self.waits = rows, waits
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        self.steps = self.length = 0
+        self.steps, self.length, self.born = 0, 0, len(self.rows)
         return np.ones(1, np.float32), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         time.sleep(0.001)
         self.steps, self.length = self.steps + 1, self.length or [5, 50][action]
         if over := self.steps == self.length:
-            self.lengths.append(self.length)
+            self.waits[self.length].append(len(self.rows) - self.born)
         return np.ones(1, np.float32), 0.0, over, False, {}
 
 
 def _joining(share: float) -> list[str]:
-    """Multipoint's steps and generations a second, with a thread an actor; its short episodes."""
+    """Multipoint's speed with a thread for each actor, and how short and long episodes fare."""
     script, rates = import_module("minimal.extras.multipoint"), []
-    lengths: list[int] = []
+    waits: dict[int, list[int]] = {5: [], 50: []}  # the generations bred during each episode
     for seed in range(100, 103):
-        config = script.Config(seed=seed, steps=20_000, join_share=share)
-        env, *more = (_Fork(lengths) for _ in range(config.population))
-        start, rows = time.perf_counter(), [row for row, _ in script.train(env, config, *more)]
+        config, rows = script.Config(seed=seed, steps=20_000, join_share=share), list[dict]()
+        env, *more = (_Fork(rows, waits) for _ in range(config.population))
+        start = time.perf_counter()
+        for row, _ in script.train(env, config, *more):
+            rows.append(row)
         rates.append(np.array([rows[-1]["steps"], len(rows)]) / (time.perf_counter() - start))
     steps, generations = np.median(rates, axis=0)
-    return [
-        f"{round(steps, -2):,.0f}",
-        f"{generations:.0f}",
-        f"{lengths.count(5) / len(lengths):.0%}",
-    ]
+    short = len(waits[5]) / (len(waits[5]) + len(waits[50]))
+    missed = [f"{np.mean(waits[length]):.1f}" for length in waits]
+    return [f"{round(steps, -2):,.0f}", f"{generations:.0f}", *missed, f"{short:.0%}"]
 
 
 PROBES = {

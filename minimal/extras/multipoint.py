@@ -28,7 +28,7 @@ from numpy import ndarray as Array
 class Config:
     env: str = "Swimmer-v4"  # Gymnasium id
     seed: int = 0  # decides the whole run, if join_share is 1
-    steps: int = 600_000  # training steps in the environment
+    steps: int = 1_000_000  # training steps in the environment
     population: int = 8  # actors, the anchors included
     anchors: int = 2  # K, actors that survive and breed
     blend_share: float = 0.2  # the chance that a child is a blend, and not a probe
