@@ -254,7 +254,7 @@ class Quadcopter(gym.Env):
     mixer = np.array([[0, 1, 0, -1], [-1, 0, 1, 0], [1, -1, 1, -1]]) * [[arm], [arm], [reaction]]
 
     def derivative(self, state: Array, thrusts: Array) -> Array:
-        """Eq. (6) to (8). `state` is position (3), velocity (3), q (4) and body rates (3)."""
+        """Eq. (6), (7) and (8). `state` is 3 positions, 3 velocities, q and 3 body rates."""
         v, q, omega = state[3:6], state[6:10], state[10:]
         force = rotation(q)[:, 2] * thrusts.sum() - self.drag * math.hypot(*v) * v
         acceleration = force / self.mass - [0, 0, self.gravity]

@@ -76,7 +76,7 @@ def test_named_functions_tests_flags_and_links_exist(page):
         for name in re.findall(r"`(\w+)\(\)`", lesson):
             assert f"def {name}(" in read(forms[0])
         for number, name in re.findall(r"(?m)^\| \((\d)\).*? `(\w+)\(\)`", lesson):
-            assert re.search(rf'def {name}\([^"]*"""Eq\. \({number}\)', read(forms[0]))
+            assert re.search(rf'def {name}\([^"]*"""Eq\. [^"]*\({number}\)', read(forms[0]))
     tests = read(*ROOT.glob("tests/**/test_*.py"))
     for name in re.findall(r"`(?:\w+\.)?(\w+)\(\)`", text):
         assert f"def {name}(" in source

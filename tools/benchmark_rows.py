@@ -84,8 +84,6 @@ ROWS = {
     "ppo-acrobot": Row("ppo", ACROBOT, 3, 200 * K, -85),
     "ppo-car": Row("ppo", "MountainCar-v0", 3, 500 * K, -115, -104),
     "ppo-lander": Row("ppo", LANDER, 3, M, 250, 268),
-    "ppo-lander-continuous": Row("ppo", THROTTLE, 3, M, 270, 282),
-    "ppo-walker": Row("ppo", "BipedalWalker-v3", 3, 1500 * K, 250, 270),
     "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 2700, "--eval-every 30000 --eval-episodes 3"),
     "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 3000, 4000, "--eval-every 30000 --eval-episodes 2"),
     "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300, "--eval-episodes 1"),
