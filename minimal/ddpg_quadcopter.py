@@ -205,7 +205,7 @@ def train(env: gym.Env, config: Config) -> Iterator[tuple[dict[str, float], Call
         stats = StatCollector()
         for _ in range(len(rewards) if steps >= config.warmup else 0):
             batch = [replay[i] for i in rng.integers(len(replay), size=config.minibatch)]
-            losses = learner.update([np.array(column, np.float32) for column in zip(*batch)])
+            losses = learner.update([tf.constant(np.array(x, np.float32)) for x in zip(*batch)])
             for name, value in losses.items():
                 stats.scalar(name, value)
 

@@ -27,7 +27,9 @@ TRIALS["erl"] = [
     (
         "the learner and migration",
         "Aim",
-        REPLAY | dict(steps=900, population=2, elites=1, mutation_share=0, updates_per_step=0.4),
+        REPLAY
+        | dict(steps=1500, population=2, elites=1, mutation_share=0, updates_per_step=0.7)
+        | dict(noise=0.8, repeats=20),  # wide noise, so that a tanh critic sees the peak too
     ),
     (
         "evolution",

@@ -45,7 +45,7 @@ def test_with_no_utils_and_another_network_it_learns_on_a_wrapped_object(name):
     edits = {
         "openai_es": [("np.tanh(x)", "np.maximum(x, 0)"), ("config.hidden,", "config.hidden, 8,")],
         "ddpg_quadcopter": [('"relu"', '"tanh"'), ("range(2)", "range(1)")],
-        "erl": [("nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()", "nn.Tanh()")],
+        "erl": [("nn.ReLU()", "nn.Tanh()")],
     }
     for torch_file in ["reinforce", "ppo"]:
         edits[torch_file] = [("nn.Tanh(), nn.Linear(hidden, hidden), nn.Tanh()", "nn.ReLU()")]

@@ -94,5 +94,5 @@ def test_the_direct_way_is_a_trap_and_a_detour_pays():
 
 
 def test_gets_round_the_wall_and_draws_the_paths():
-    folder = dvd_es.run(dvd_es.preset(goal=-250, eval_every=20_000, eval_episodes=2))
+    folder = dvd_es.run(dvd_es.preset("Wall-v0", goal=-250, eval_every=20_000, eval_episodes=2))
     assert dvd_es.load(folder)[1]["best_return"] >= -250 and (folder / "paths.png").exists()

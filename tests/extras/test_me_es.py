@@ -42,7 +42,7 @@ def test_picking_the_best_or_in_proportion_to_novelty():
 
 @pytest.mark.parametrize(("method", "episodes"), [("es", 4 * (6 + 2)), ("plain", 4 * 2)])
 def test_every_episode_is_counted_and_the_archive_only_improves(method, episodes):
-    config = me_es.preset(method=method, steps=5000, offers=4, pairs=3, repeats=2)
+    config = me_es.preset("Wall-v0", method=method, steps=5000, offers=4, pairs=3, repeats=2)
     rows = [row for row, _ in me_es.train(config)]
     assert rows[1]["episodes"] - rows[0]["episodes"] == episodes
     assert all(row["steps"] == 50 * row["episodes"] for row in rows)
@@ -62,5 +62,5 @@ def test_a_bad_descriptor_is_named(descriptor):
 
 
 def test_gets_round_the_wall_and_draws_the_archive():
-    folder = me_es.run(me_es.preset(goal=-250, eval_every=1, eval_episodes=2))
+    folder = me_es.run(me_es.preset("Wall-v0", goal=-250, eval_every=1, eval_episodes=2))
     assert me_es.load(folder)[1]["best_return"] >= -250 and (folder / "archive.png").exists()
