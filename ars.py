@@ -72,8 +72,8 @@ _LANDER = dict(noise=0.15, step_size=0.05, steps=1_000_000, pool="process")
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(step_size=0.1, workers=1, eval_episodes=20, steps=100_000),
     "LunarLander": dict(_LANDER, eval_every=40_000, eval_episodes=40),
-    "LunarLanderContinuous": dict(_LANDER, eval_every=40_000, eval_episodes=40),
-    "Swimmer": dict(step_size=0.2, noise=0.5, directions=4, top=2, normalize=False)
+    "LunarLanderContinuous": dict(_LANDER, eval_every=60_000, eval_episodes=100),
+    "Swimmer": dict(step_size=0.7, noise=1.8, directions=4, top=2, normalize=False)
     | dict(eval_every=16_000, eval_episodes=1),
     "Hopper": dict(MUJOCO, step_size=0.015, noise=0.03, directions=16, top=8, shift=0.9),
     "HalfCheetah": dict(MUJOCO, step_size=0.02, noise=0.03, directions=16, top=4),

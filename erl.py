@@ -101,10 +101,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "MountainCarContinuous": dict(
         _STEADY, noise=1.0, n_step=10, steps=300_000, buffer_size=300_000
     ),
-    # A small buffer forgets the gaits that the learner has left behind.
-    "Swimmer": dict(_STEADY, learner="ddpg", gamma=0.999, n_step=20, noise=0.4, buffer_size=60_000)
-    | dict(mutation_share=0.6, steps=500_000, eval_every=20_000, eval_episodes=2),
-    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25),
+    # A small buffer forgets the gaits that the learner has left behind, and quick slow copies
+    # carry rewards back over the long horizon before it does.
+    "Swimmer": dict(_STEADY, learner="ddpg", gamma=0.999, n_step=5, tau=0.1, buffer_size=30_000)
+    | dict(critic_step_size=0.003, noise=0.4, hidden=32, mutation_share=0.6, steps=500_000)
+    | dict(eval_every=20_000, eval_episodes=3),
+    "HalfCheetah": dict(MUJOCO, exploration="gaussian", updates_per_step=0.25, layer_norm=True)
+    | dict(learner_episodes=30, hidden=128, warmup=10_000, eval_every=40_000, eval_episodes=10),
 }
 
 

@@ -70,7 +70,7 @@ DISCRETE = dict(min_noise=0.5, max_noise=100.0)
 PRESETS: dict[str, dict[str, Any]] = {
     "CartPole": dict(DISCRETE, eval_every=5000, eval_episodes=100),  # "solved" is a mean over 100
     "Acrobot": dict(DISCRETE, eval_every=10_000, eval_episodes=30, steps=300_000),
-    "Swimmer": dict(neighbours=2, schedule="fixed", noise=2.0, steps=1_000_000)
+    "Swimmer": dict(neighbours=8, schedule="fixed", noise=2.0, steps=1_000_000)
     | dict(eval_every=18_000, eval_episodes=3),
 }
 
