@@ -88,7 +88,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "MountainCar": dict(steps=500_000, batch_steps=2048, minibatch=256, lam=0.98)
     | dict(eval_every=25_000, eval_episodes=50),
     "LunarLander": dict(_BOX2D, gamma=0.999, lam=0.98, entropy_bonus=0.01),
-    "LunarLanderContinuous": dict(_BOX2D, gamma=0.999, lam=0.98, entropy_bonus=0.01),
+    # No entropy bonus: while σ is wide the engines keep firing, and the lander never comes to rest.
+    "LunarLanderContinuous": dict(_BOX2D, gamma=0.999, lam=0.98),
     "BipedalWalker": dict(_BOX2D, steps=1_500_000, step_size=5e-4, eval_every=100_000)
     | dict(eval_episodes=20),
     "Hopper": dict(MUJOCO, step_size=5e-4),

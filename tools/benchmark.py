@@ -134,17 +134,12 @@ def rewrite(page: str, cells: dict[str, list[str]]) -> str:
     return page
 
 
-def _own_preset(row: Row) -> bool:
-    """Whether a row trains as its script does with no flags. It may evaluate differently."""
-    return all(flag.startswith("--eval-") for flag in row.extra.split() if flag.startswith("--"))
-
-
 def _overview(page: str) -> str:
     """The table that opens the page, from its rows for each script's own preset."""
     table: dict[str, dict[str, str]] = {}
     for name, rest in re.findall(r"^\| `([\w.-]+)` \|(.*)", page, flags=re.MULTILINE):
         row = ROWS.get(name)
-        if row and row.script in HINTS and _own_preset(row) and not name.startswith("memory"):
+        if row and row.script in HINTS and not row.extra and not name.startswith("memory"):
             _, _, middle, _, _, solved, _, _, seconds, *_ = map(str.strip, rest.split("|"))
             minutes = float(seconds.replace("k", "e3").replace("–", "nan")) / 60
             time = "unsolved" if np.isnan(minutes) else f"{max(minutes, 0.1):.1f} min"

@@ -32,7 +32,7 @@ SWIMMER, HOPPER, CHEETAH = "Swimmer-v4", "Hopper-v4", "HalfCheetah-v4"
 INVERTED, CAR = "InvertedPendulum-v4", "MountainCarContinuous-v0"
 HOVER, TAKEOFF = "Quadcopter-v0", "QuadcopterTakeoff-v0"
 LAKE, WALL, CUP, ROVERS = "FrozenLake-v1", "Wall-v0", "Cup-v0", "Rovers-v0"
-SPARSE_EVALUATION = "--eval-every 20000 --eval-episodes 1"
+SPARSE_EVALUATION = "--eval-every 20000 --eval-episodes 1"  # for a row whose task has no preset
 LANDER, THROTTLE = "LunarLander-v3", "LunarLanderContinuous-v3"
 ARS_DQN, SELF_PLAY = "minimal/extras/ars_dqn", "minimal/extras/self_play"
 MULTIPOINT = "minimal/extras/multipoint"
@@ -60,49 +60,49 @@ ROWS = {
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
     "hill-acrobot": Row("hill_climbing", ACROBOT, 5, 300 * K, -100, -85),
     "ars-cartpole": Row("ars", CARTPOLE, 5, 100 * K, 475, 500),
-    "ars-swimmer": Row("ars", SWIMMER, 20, 500 * K, 325, 340),
+    "ars-swimmer": Row("ars", SWIMMER, 50, 500 * K, 325, 340),
     "ars-lander": Row("ars", LANDER, 3, M, 200, 250),
     "ars-lander-continuous": Row("ars", THROTTLE, 3, M, 200, 250),
-    "ars-hopper": Row("ars", HOPPER, 5, 4 * M, 3000, 3200, "--eval-every 50000 --eval-episodes 5"),
-    "ars-cheetah": Row(
-        "ars", CHEETAH, 5, 5 * M, 3430, 3650, "--eval-every 50000 --eval-episodes 5"
-    ),
+    "ars-hopper": Row("ars", HOPPER, 3, 4 * M, 3000, 3200),
+    "ars-cheetah": Row("ars", CHEETAH, 3, 5 * M, 3430, 3650),
     "es-cartpole": Row("openai_es", CARTPOLE, 10, 300 * K, 475),
     "es-inverted": Row("openai_es", INVERTED, 10, 450 * K, 950, 1000),
     "es-pendulum": Row("openai_es", PENDULUM, 3, 2 * M, -250, -180),
-    "es-swimmer": Row("openai_es", SWIMMER, 5, 1400 * K, 300, 315, "--eval-episodes 1"),
-    "es-cheetah": Row(
-        "openai_es", CHEETAH, 3, 2900 * K, 2386, 2600, "--eval-every 50000 --eval-episodes 3"
-    ),
+    "es-swimmer": Row("openai_es", SWIMMER, 3, 1400 * K, 300, 315),
+    "es-cheetah": Row("openai_es", CHEETAH, 3, 2900 * K, 2386, 2600),
     "reinforce-cartpole": Row("reinforce", CARTPOLE, 10, 300 * K, 475, 500),
     "reinforce-acrobot": Row("reinforce", ACROBOT, 3, 300 * K, -100, -85),
     "reinforce-inverted": Row("reinforce", INVERTED, 3, 500 * K, 950, 1000),
+    "reinforce-lander": Row("reinforce", LANDER, 3, 1500 * K, 200, 230),
     "ppo-cartpole": Row("ppo", CARTPOLE, 10, 50 * K, 475, 500),
     "ppo-cartpole-kl": Row("ppo", CARTPOLE, 10, 50 * K, 475, 500, "--objective kl"),
     "ppo-pendulum": Row("ppo", PENDULUM, 3, 100 * K, -200),
     "ppo-acrobot": Row("ppo", ACROBOT, 3, 200 * K, -85),
     "ppo-car": Row("ppo", "MountainCar-v0", 3, 500 * K, -115, -104),
     "ppo-lander": Row("ppo", LANDER, 3, M, 250, 268),
-    "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 2700, "--eval-every 30000 --eval-episodes 3"),
-    "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 3000, 4000, "--eval-every 30000 --eval-episodes 2"),
-    "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300, "--eval-episodes 1"),
-    "ppo-swimmer-0.99": Row("ppo", SWIMMER, 2, 300 * K, 280, 300, "--gamma 0.99 --eval-episodes 1"),
+    "ppo-lander-continuous": Row("ppo", THROTTLE, 3, M, 270, 282),
+    "ppo-walker": Row("ppo", "BipedalWalker-v3", 3, 1500 * K, 250, 270),
+    "ppo-hopper": Row("ppo", HOPPER, 3, M, 2400, 2700),
+    "ppo-cheetah": Row("ppo", CHEETAH, 3, M, 5800),
+    "ppo-swimmer": Row("ppo", SWIMMER, 3, M, 280, 300),
+    "ppo-swimmer-0.99": Row("ppo", SWIMMER, 2, 300 * K, 280, 300, "--gamma 0.99"),
     "ddpg-hover": Row("ddpg_quadcopter", HOVER, 5, 100 * K, 200, 215),
     "ddpg-hover-1-step": Row("ddpg_quadcopter", HOVER, 2, 100 * K, 200, 215, "--n-step 1"),
     "ars-hover": Row("ars", f"ddpg_quadcopter:{HOVER}", 2, 100 * K, 200, 215),
     "ddpg-takeoff": Row("ddpg_quadcopter", TAKEOFF, 5, 200 * K, 170, 180),
     "ddpg-pendulum": Row("ddpg_quadcopter", PENDULUM, 3, 20 * K, -200),
+    "ddpg-lander": Row("ddpg_quadcopter", THROTTLE, 3, 300 * K, 230, 260),
     "erl-pendulum": Row("erl", PENDULUM, 5, 100 * K, -200),
     "erl-car": Row("erl", CAR, 10, 300 * K, 90, 93),
-    "erl-swimmer": Row("erl", SWIMMER, 5, 500 * K, 300, 310),
+    "erl-swimmer": Row("erl", SWIMMER, 5, 500 * K, 300, 315),
     "erl-swimmer-ea": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode ea"),
-    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, 310, "--mode rl"),
-    "erl-cheetah": Row("erl", CHEETAH, 3, M, 4000, 4200),
-    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode ea"),
-    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 4000, extra="--mode rl"),
+    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, 315, "--mode rl"),
+    "erl-cheetah": Row("erl", CHEETAH, 3, M, 6000, 6200),
+    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode ea"),
+    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode rl"),
     "hill-swimmer": Row("hill_climbing", SWIMMER, 3, M, 300, 330),
-    "reinforce-swimmer": Row("reinforce", SWIMMER, 3, 300 * K, 300, 315, SPARSE_EVALUATION),
-    "ddpg-swimmer": Row("ddpg_quadcopter", SWIMMER, 3, 300 * K, 300, 315, SPARSE_EVALUATION),
+    "reinforce-swimmer": Row("reinforce", SWIMMER, 3, 500 * K, 300, 315),
+    "ddpg-swimmer": Row("ddpg_quadcopter", SWIMMER, 3, 300 * K, 300, 315),
     "memory-ars": Row("ars", CARTPOLE, 1, 100 * K, 0),
     "memory-ars-long": Row("ars", CARTPOLE, 1, M, 0),
     "memory-es": Row(
@@ -172,6 +172,9 @@ FIGURES = {
             "erl-swimmer": "erl",
             "erl-swimmer-ea": "ea",
             "erl-swimmer-rl": "rl",
+            "erl-cheetah": "erl",
+            "erl-cheetah-ea": "ea",
+            "erl-cheetah-rl": "rl",
         },
     ),
 }

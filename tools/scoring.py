@@ -85,5 +85,7 @@ def measure(row: Row, seed: int) -> str:
         score["memory"] = memory
         score["cpu_share"] = min(1, cpu / elapsed)
     (folder / "score.json").write_text(json.dumps(score))
-    last = read_log(folder)[-1]
-    return f"{folder.name}: {score['return']:.1f} after {last['steps']} steps"
+    log = read_log(folder)
+    best = max(float(line["eval_return"]) for line in log if line["eval_return"])
+    result = f"{score['return']:.1f} after {log[-1]['steps']} steps"
+    return f"{folder.name}: {result} (its own evaluation gave {best:.1f})"
