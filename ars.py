@@ -77,7 +77,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | dict(eval_every=16_000, eval_episodes=1),
     "Hopper": dict(MUJOCO, step_size=0.015, noise=0.03, directions=16, top=8, shift=0.9),
     "HalfCheetah": dict(MUJOCO, step_size=0.02, noise=0.03, directions=16, top=4)
-    | dict(eval_every=200_000, eval_episodes=60),  # a fast gait falls over from some starts
+    | dict(eval_every=200_000, eval_episodes=60),  # with fewer, the best can be a lucky one
     "Walker2d": dict(MUJOCO, step_size=0.03, noise=0.025, directions=40, top=30, shift=1.0),
     "Ant": dict(MUJOCO, step_size=0.015, noise=0.025, directions=60, top=20, shift=1.0),
     "Humanoid": dict(MUJOCO, step_size=0.02, noise=0.0075, directions=230, top=230, shift=5.0),
