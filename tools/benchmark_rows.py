@@ -86,9 +86,9 @@ ROWS = {
         _CEM,
         SWIMMER,
         10,
-        400 * K,
+        800 * K,
         325,
-        extra="--population 16 --elites 3 --noise 2 --extra-noise 0.3",
+        extra="--population 24 --noise 2 --extra-noise 0.7",
     ),
     "short-dqn": Row(_DQN, CARTPOLE, 10, 80 * K, 475),
     "short-dqn-acrobot": Row(_DQN, ACROBOT, 10, 40 * K, -100),
@@ -96,13 +96,21 @@ ROWS = {
         _DQN,
         LANDER,
         5,
-        140 * K,
+        180 * K,
         200,
-        extra="--step-size 0.002 --tau 0.02 --epsilon 0.1 --update-every 4 --minibatch 128"
-        " --buffer-size 50000 --hidden 128",
+        extra="--step-size 0.002 --tau 0.2 --update-every 4 --minibatch 128"
+        " --buffer-size 30000 --hidden 128",
     ),
     "short-td3": Row(_TD3, PENDULUM, 10, 10 * K, -250),
-    "short-td3-lander": Row(_TD3, THROTTLE, 5, 80 * K, 200),
+    "short-td3-lander": Row(
+        _TD3,
+        THROTTLE,
+        5,
+        160 * K,
+        200,
+        extra="--step-size 0.002 --gamma 0.99 --tau 0.1 --noise 0.3 --delay 1 --update-every 3"
+        " --buffer-size 30000 --warmup 5000",
+    ),
     "ars-dqn": Row(ARS_DQN, CARTPOLE, 3, 60 * K, 400, column="dqn_return"),
     "ars-dqn-teacher": Row(ARS_DQN, CARTPOLE, 3, 60 * K, 400, column="train_return"),
     "self-play": Row(SELF_PLAY, "Kuhn-v0", 3, M, 0.05, column="exploitability"),
@@ -149,12 +157,12 @@ ROWS = {
     "erl-pendulum": Row("erl", PENDULUM, 5, 100 * K, -200),
     "erl-car": Row("erl", CAR, 10, 300 * K, 90, 93),
     "erl-swimmer": Row("erl", SWIMMER, 5, 500 * K, 300, 315),
-    "erl-swimmer-ea": Row("erl", SWIMMER, 3, 300 * K, 300, extra="--mode ea"),
-    "erl-swimmer-rl": Row("erl", SWIMMER, 3, 300 * K, 300, 315, "--mode rl"),
+    "erl-swimmer-ea": Row("erl", SWIMMER, 5, 500 * K, 300, 315, "--mode ea"),
+    "erl-swimmer-rl": Row("erl", SWIMMER, 5, 500 * K, 300, 315, "--mode rl"),
     "erl-cheetah": Row("erl", CHEETAH, 3, M, 6000, 6200),
-    "erl-cheetah-ea": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode ea"),
-    "erl-cheetah-rl": Row("erl", CHEETAH, 3, 300 * K, 6000, extra="--mode rl"),
-    "hill-swimmer": Row("hill_climbing", SWIMMER, 3, M, 300, 330),
+    "erl-cheetah-ea": Row("erl", CHEETAH, 3, M, 6000, 6200, "--mode ea"),
+    "erl-cheetah-rl": Row("erl", CHEETAH, 3, M, 6000, 6200, "--mode rl"),
+    "hill-swimmer": Row("hill_climbing", SWIMMER, 10, M, 300, 330),
     "reinforce-swimmer": Row("reinforce", SWIMMER, 3, 500 * K, 300, 315),
     "ddpg-swimmer": Row("ddpg_quadcopter", SWIMMER, 3, 300 * K, 300, 315),
     "memory-ars": Row("ars", CARTPOLE, 1, 100 * K, 0),
@@ -179,8 +187,8 @@ ROWS = {
     "sac-pendulum": Row("sac", PENDULUM, 3, 20 * K, -200),
     "cerl-pendulum": Row("cerl", PENDULUM, 3, 100 * K, -200),
     "cerl-swimmer": Row("cerl", SWIMMER, 3, 300 * K, 300),
-    "dvd-cup": Row("dvd_es", CUP, 3, M, -300),
-    "dvd-cup-0": Row("dvd_es", CUP, 3, M, -300, extra="--diversity 0"),
+    "dvd-cup": Row("dvd_es", CUP, 10, M, -300),
+    "dvd-cup-0": Row("dvd_es", CUP, 10, M, -300, extra="--diversity 0"),
     "me-es-cup": Row("me_es", CUP, 3, M, -300),
     "me-plain-cup": Row("me_es", CUP, 3, M, -300, extra="--method plain --noise 0.3"),
     "dvd": Row("dvd_es", WALL, 3, 300 * K, -250, -200),
@@ -208,8 +216,8 @@ UNLISTED = {"short-ppo-inverted", "dvd", "dvd-0", "me-es", "me-plain", "rovers-1
 UNLISTED |= {"rovers-3-actualize", "join-1", "join-0.5", "constant-takeoff"}
 UNLISTED |= {f"krull-{name}" for name in ["random", "normalize", "raw"]}
 UNLISTED |= {f"swarm-20-{name}" for name in ["random", "ga", "q", "dyna", "dqn"]}
-# These have yet to be measured, and TD3's lander to be given settings that land.
-UNLISTED |= {"doctor-right", "short-td3-lander", "speed-short-dqn", "speed-short-td3"}
+# These have yet to be measured.
+UNLISTED |= {"doctor-right", "speed-short-dqn", "speed-short-td3"}
 UNLISTED |= {
     f"speed-{pool}-{body}"
     for pool in ["threads", "processes"]

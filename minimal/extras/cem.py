@@ -12,8 +12,8 @@ matrix product θ obs, and its score is its mean return. The lesson is docs/cem.
     (3)  θ ← the elite's mean,  σ² ← the elite's variance + z²
 
     python minimal/extras/cem.py
-    python minimal/extras/cem.py --env Swimmer-v4 --steps 400000 --population 16 --elites 3
-        --noise 2 --extra-noise 0.3
+    python minimal/extras/cem.py --env Swimmer-v4 --steps 800000 --population 24 --noise 2
+        --extra-noise 0.7
 """
 
 from collections.abc import Callable, Iterator

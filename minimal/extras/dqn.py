@@ -14,9 +14,8 @@ van Hasselt et al. (2015), arXiv:1509.06461. The lesson is docs/dqn.md.
 
     python minimal/extras/dqn.py
     python minimal/extras/dqn.py --env Acrobot-v1 --steps 40000
-    python minimal/extras/dqn.py --env LunarLander-v3 --steps 140000 --step-size 0.002
-        --tau 0.02 --epsilon 0.1 --update-every 4 --minibatch 128 --buffer-size 50000
-        --hidden 128
+    python minimal/extras/dqn.py --env LunarLander-v3 --steps 180000 --step-size 0.002
+        --tau 0.2 --update-every 4 --minibatch 128 --buffer-size 30000 --hidden 128
 """
 
 from collections import deque

@@ -13,6 +13,9 @@ Fujimoto, van Hoof and Meger (2018), arXiv:1802.09477. μ maximises mean Q_1(s, 
     (4)  θ' ← (1 - τ) θ' + τ θ                          Q' and μ' are slow copies, target networks
 
     python minimal/extras/td3.py
+    python minimal/extras/td3.py --env LunarLanderContinuous-v3 --steps 160000 --step-size 0.002
+        --gamma 0.99 --tau 0.1 --noise 0.3 --delay 1 --update-every 3 --buffer-size 30000
+        --warmup 5000
 """
 
 from collections import deque
