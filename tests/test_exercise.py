@@ -180,7 +180,8 @@ def test_an_exercise_lacks_the_equations_and_nothing_else(name):
         assert all(f"# {hint.splitlines()[-1].strip()}" in blank for hint in hints.values())
 
 
-@pytest.mark.parametrize("name", FORMS)
+# A form with classic mistakes has its other answers and its training marked right in that test.
+@pytest.mark.parametrize("name", [x for x in FORMS if x in ALTERNATIVES or x not in MISTAKES])
 def test_right_answers_pass(name):
     result, verdicts = check(name, source(name, ALTERNATIVES.get(name, [])), encoding="utf-8-sig")
     assert result.returncode == 0 and set(verdicts.values()) == {"right"}, result.stdout

@@ -64,7 +64,8 @@ def test_every_whole_number_of_an_integer_box_is_played(name):
     played = []
     env = odd_envs.Gears()
     env = wrappers.TransformAction(env, lambda x: played.append(x[0]) or x, env.action_space)
-    last_policy(name, env, steps=400, noise=2.0)
+    no_updates = {"warmup": 1000} if "ddpg" in name else {}  # compiling one takes seconds
+    last_policy(name, env, steps=400, noise=2.0, **no_updates)
     assert set(played) == {-1, 0, 1}
     if hasattr(script := load(name), "to_env"):
         outputs = [np.float32([x]) for x in [-0.6, -0.4, 0.4, 0.6]]

@@ -75,7 +75,8 @@ def test_the_seed_decides_the_run_and_a_reused_observation_changes_nothing(name)
     script = load(name)
     first = rows(toy_envs.Follow(), 1)
     np.testing.assert_equal(rows(Reusing(), 1), first)
-    assert rows(toy_envs.Follow(), 2)[0]["train_return"] != first[0]["train_return"]
+    other, _ = next(script.train(toy_envs.Follow(), quick(script, seed=2)))
+    assert other["train_return"] != first[0]["train_return"]
     assert first[-1]["steps"] >= 60 > max([0, *(row["steps"] for row in first[:-1])])
 
 
@@ -122,7 +123,8 @@ def test_other_actions_are_refused(name, acts):
 @pytest.mark.parametrize("name", SCRIPTS + SHORT_EXTRAS)
 def test_a_lone_copy_writes_its_run_folder(name):
     shutil.copy(ROOT / f"minimal/{name}.py", "mine.py")
-    result = python("mine.py", "--steps", "1", "--seed", "3", "--out", "my run")
+    fewer = ["--repeats", "1"] * (name == "erl")
+    result = python("mine.py", "--steps", "1", "--seed", "3", "--out", "my run", *fewer)
     assert (result.returncode, result.stderr) == (0, "") and "train_return" in result.stdout
     assert result.stdout.splitlines()[-1].startswith("Score: ")
     settings, (row,) = json.loads(Path("my run/config.json").read_text()), read_log("my run")

@@ -70,9 +70,11 @@ def test_gif(env):
         assert gif.n_frames > 1 and np.array(gif.convert("L")).std() > 5
 
 
-def test_gif_of_a_task_that_flags_set():
-    result = python(WATCH, ROOT / "tests/runs_v1/merl_rovers", "--gif", "a.gif")
-    assert (result.returncode, result.stderr) == (0, "") and Path("a.gif").exists()
+def test_gif_of_a_task_that_flags_set(command, monkeypatch):
+    monkeypatch.setattr(watch, "GIF_SECONDS", 0.5)
+    assert "Wrote a.gif" in command(ROOT / "tests/runs_v1/merl_rovers", "--gif", "a.gif")
+    with Image.open("a.gif") as gif:
+        assert gif.n_frames > 1
 
 
 @linux
