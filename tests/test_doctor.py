@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from examination import environment, report, rungs, trial
+from examination import environment, ladder, report, rungs, trial
 from helpers import ROOT, python, source
 
 CASES = runpy.run_path(ROOT / "tests/trial/cases.py")
@@ -81,6 +81,18 @@ def test_a_right_agent_is_not_accused(agent):
     result = doctor(CASES["source"](agent))
     assert result.returncode == 0 and "could not tell" not in result.stdout, result.stdout
     assert "no proof" in result.stdout and "your rights" in result.stdout
+
+
+@pytest.mark.parametrize(("needs", "verdict"), [(25_000, "yes"), (10**9, "no")])
+def test_a_slow_agent_gets_time_for_its_target_network(needs, verdict, monkeypatch):
+    def attempt(kind, actions, steps):
+        task = kind(actions)
+        task.record.plays = [(0, -1.0)] * steps
+        return ladder.Attempt(task, np.full(4, 1 if steps >= needs else -1), seconds=steps / 1000)
+
+    examination = ladder.Examination(None, 0, 60, None)
+    monkeypatch.setattr(examination, "attempt", attempt)
+    assert examination.climb(ladder.DELAY, "discrete").verdict == verdict
 
 
 def planted(agent, cause):

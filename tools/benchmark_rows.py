@@ -122,7 +122,7 @@ ROWS = {
     "hill-cartpole": Row("hill_climbing", CARTPOLE, 20, 100 * K, 475, 500),
     "hill-acrobot": Row("hill_climbing", ACROBOT, 5, 300 * K, -100, -85),
     "ars-cartpole": Row("ars", CARTPOLE, 5, 100 * K, 475, 500),
-    "ars-swimmer": Row("ars", SWIMMER, 50, 500 * K, 325, 340),
+    "ars-swimmer": Row("ars", SWIMMER, 20, 500 * K, 325, 340),
     "ars-lander": Row("ars", LANDER, 3, M, 200, 250),
     "ars-lander-continuous": Row("ars", THROTTLE, 3, M, 200, 250),
     "ars-hopper": Row("ars", HOPPER, 3, 4 * M, 3000, 3200),

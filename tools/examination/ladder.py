@@ -12,7 +12,7 @@ from examination.agent import Agent, Unfit
 from examination.tasks import SAME_SEED, Task
 
 FEWEST, MOST, GROWTH = 500, 120_000, 3  # steps in an attempt, and the factor between two
-FAIR = 13_000  # steps before a mere failure counts; a target network may wait for 10,000
+FAIR = 13_000  # steps before a mere failure counts, at the least
 CLEAR = 0.1  # a merit above this is a real preference
 # These are CPU seconds, so a busy machine does not change a verdict.
 TOTAL = 280  # for the whole examination
@@ -30,13 +30,15 @@ class Rule:
     patience: float = 10  # before accusing, try any longer attempt that takes under these seconds
     backwards: int = 0  # attempts with every choice wrong that are proof enough
     lure: bool = False  # a sick agent is right at first, and needs time to go wrong
+    fair: int = FAIR  # steps before a mere failure counts, if there is time for them
 
 
 ALL = [slice(None)]
 CUE = Rule(rungs.Cue, ALL, 0.65, patience=25, backwards=2)
 EXPLORE = Rule(rungs.Explore, ALL, 0.8)
 PAIRING = Rule(rungs.Pairing, [slice(6), slice(6, 10)], 0.67, backwards=2)
-DELAY = Rule(rungs.Delay, ALL, 0.35, patience=25)
+# A target network may wait 10,000 steps for its first copy, and only then can learning begin.
+DELAY = Rule(rungs.Delay, ALL, 0.35, patience=25, fair=3 * FAIR)
 ENDING = Rule(rungs.Ending, ALL, 0.25, backwards=3, lure=True)
 LEAK = Rule(rungs.Leak, ALL, 0.1, backwards=3, lure=True)
 REACH = Rule(rungs.Reach, [slice(i, i + 1) for i in range(4)], 0.0)
@@ -186,7 +188,9 @@ class Examination:
                     continue  # more steps would add nothing: see whether it happens again
                 result.verdict, result.backwards = "no", True
                 return result
-            fair, cost = len(attempts) >= 3 and last.steps >= FAIR, GROWTH * last.seconds
+            cost = GROWTH * last.seconds
+            out_of_time = time.process_time() + cost > self.deadline
+            fair = len(attempts) >= 3 and last.steps >= (FAIR if out_of_time else rule.fair)
             if fair and (steps >= MOST or cost > rule.patience):
                 if convicts(rule, attempts[-3:]):
                     result.verdict = "no"
@@ -194,7 +198,7 @@ class Examination:
                     retried = True  # an untrained policy can be right by luck
                     continue
                 return result
-            if time.process_time() + cost > self.deadline or steps > MOST > 9 * last.steps:
+            if out_of_time or steps > MOST > 9 * last.steps:
                 return result
             steps *= GROWTH if steps < MOST else 1
 

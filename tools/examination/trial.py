@@ -17,7 +17,8 @@ ROOT = Path(__file__).resolve().parents[2]
 KEPT = ROOT / "runs/benchmark/doctor"
 CASES = runpy.run_path(str(ROOT / "tests/trial/cases.py"))
 ROWS = ["doctor-right", "doctor-bugs", "doctor-held-out"]
-FIRST_SEED = 100
+# Stable-Baselines3's DQN has had the doctor's patience set on seeds 100 to 102, which spent them.
+FIRST_SEED, _LATER_SEED, _SPENT = 100, 1000, {"sb3/DQN"}
 
 
 def examine(agent: str, seed: int, peers: Path, old: str = "", new: str = "") -> dict:
@@ -42,13 +43,15 @@ def names_cause(outcome: dict, cause: str) -> bool:
 def measure(row: str, peers: Path, jobs: int) -> list[str]:
     """A row's cells: cases, faults found, causes named, "could not tell", and seconds."""
     if row == "doctor-right":
-        seeds = range(FIRST_SEED, FIRST_SEED + 3)
-        cases: list[tuple] = [(agent, seed, peers) for agent in CASES["AGENTS"] for seed in seeds]
+        firsts = {x: _LATER_SEED if x in _SPENT else FIRST_SEED for x in CASES["AGENTS"]}
+        cases: list[tuple] = [
+            (x, first + i, peers) for x, first in firsts.items() for i in range(3)
+        ]
         causes = []
     else:
         held_out = row == "doctor-held-out"
         bugs = [bug for bug in CASES["BUGS"] if (bug in CASES["HELD_OUT_BUGS"]) == held_out]
-        cases = [(agent, FIRST_SEED, peers, *edit) for agent, _, *edit in bugs]
+        cases = [(agent, _LATER_SEED, peers, *edit) for agent, _, *edit in bugs]
         causes = [bug[1] for bug in bugs]
     with ThreadPoolExecutor(jobs) as pool:
         outcomes = list(pool.map(lambda case: examine(*case), cases))
