@@ -217,7 +217,7 @@ UNLISTED |= {"rovers-3-actualize", "join-1", "join-0.5", "constant-takeoff"}
 UNLISTED |= {f"krull-{name}" for name in ["random", "normalize", "raw"]}
 UNLISTED |= {f"swarm-20-{name}" for name in ["random", "ga", "q", "dyna", "dqn"]}
 # These have yet to be measured.
-UNLISTED |= {"doctor-right", "speed-short-dqn", "speed-short-td3"}
+UNLISTED |= {"speed-short-dqn", "speed-short-td3"}
 UNLISTED |= {
     f"speed-{pool}-{body}"
     for pool in ["threads", "processes"]
