@@ -214,15 +214,9 @@ for agents, opinions in [(10, 2), (20, 3)]:
 # Rows and probes that no page shows. The benchmark runs one only if it is named in full.
 UNLISTED = {"short-ppo-inverted", "dvd", "dvd-0", "me-es", "me-plain", "rovers-1"}
 UNLISTED |= {"rovers-3-actualize", "join-1", "join-0.5", "constant-takeoff"}
+UNLISTED |= {"erl-cheetah-ea", "erl-cheetah-rl"}
 UNLISTED |= {f"krull-{name}" for name in ["random", "normalize", "raw"]}
 UNLISTED |= {f"swarm-20-{name}" for name in ["random", "ga", "q", "dyna", "dqn"]}
-# These have yet to be measured.
-UNLISTED |= {"speed-short-dqn", "speed-short-td3"}
-UNLISTED |= {
-    f"speed-{pool}-{body}"
-    for pool in ["threads", "processes"]
-    for body in ["swimmer", "halfcheetah", "humanoid"]
-}
 
 # Each picture in docs/images: its x axes, the steps shown, and a label for each row in it.
 FIGURES = {
@@ -242,15 +236,8 @@ FIGURES = {
     "n_step.png": (["steps"], math.inf, {"ddpg-hover": "5-step", "ddpg-hover-1-step": "1-step"}),
     "erl.png": (
         ["steps"],
-        320 * K,  # the generation that passes 300k
-        {
-            "erl-swimmer": "erl",
-            "erl-swimmer-ea": "ea",
-            "erl-swimmer-rl": "rl",
-            "erl-cheetah": "erl",
-            "erl-cheetah-ea": "ea",
-            "erl-cheetah-rl": "rl",
-        },
+        math.inf,
+        {"erl-swimmer": "erl", "erl-swimmer-ea": "ea", "erl-swimmer-rl": "rl"},
     ),
 }
 
