@@ -10,10 +10,9 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from examination import trial
 from helpers import PATHS, ROOT, python, read_log, snippet
 from measuring import page as results
-from measuring import probes, rows, scoring, seed_blocks, speed
+from measuring import probes, rows, scoring, seed_blocks, speed, trial
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "tools/README.md"]
 PAGES.remove(ROOT / "CHANGELOG.md")  # which names what is gone

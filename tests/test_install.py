@@ -28,7 +28,7 @@ def test_every_command_of_a_wheel_runs_outside_the_checkout():
         ("sweep cem --env CartPole-v1 --steps 1 --seeds 1", "done, score"),
         ("compare runs/*", "| CartPole-v1 | cem | 1 |"),
         ("resume extra --steps 2000", "Score"),
-        (f"upgrade {ROOT}/tests/runs_v1/tabular_pg --out new", "Wrote new"),
+        (f"upgrade {ROOT}/tests/stored/format_1_first/tabular_pg --out new", "Wrote new"),
         ("exercise cem --out my_cem.py", "Wrote my_cem.py"),
         ("exercise cem --check site/onefile_extras/cem.py", "4 of 4 right"),
         ("doctor hill_climbing --actions discrete", "No fault found"),

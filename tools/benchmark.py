@@ -18,8 +18,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from examination import trial
-from measuring import page, scoring, seed_blocks, speed
+from measuring import page, scoring, seed_blocks, speed, trial
 from measuring.probes import PROBES
 from measuring.rows import DDPG, ROWS
 from runfolder.scripts import CORES, ROOT

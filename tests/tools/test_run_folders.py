@@ -21,9 +21,9 @@ from runfolder.saved import open_run
 import ars
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
-FORMAT_1 = sorted([*ROOT.glob("tests/stored/format_1/*/"), *ROOT.glob("tests/runs_v1/*/")])
+FORMAT_1 = sorted([*ROOT.glob("tests/stored/format_1/*/"), *ROOT.glob("tests/stored/format_1_first/*/")])
 NO_CHECKPOINT = sorted(
-    [*ROOT.glob("tests/stored/no_checkpoint/*/"), *ROOT.glob("tests/runs_short/*/")]
+    [*ROOT.glob("tests/stored/no_checkpoint/*/"), *ROOT.glob("tests/stored/no_checkpoint_first/*/")]
 )
 
 

@@ -29,10 +29,10 @@ LOG = HEADER + "1,100,2,0.5,1.5,2.25,elite\n2,200,4,1.0,,,\n3,300,6,1.5,3.5,7.75
 
 
 @pytest.mark.parametrize(
-    "folder", ["runs_v1", "runs_short", "stored/format_1", "stored/no_checkpoint"]
+    "folder", ["format_1", "format_1_first", "no_checkpoint", "no_checkpoint_first"]
 )
 def test_stored_runs_of_earlier_releases_are_compared(folder):
-    folders = [path.parent for path in (ROOT / "tests" / folder).glob("*/config.json")]
+    folders = [path.parent for path in (ROOT / "tests/stored" / folder).glob("*/config.json")]
     rows = cells(command(*folders).out, SEEDS, SCORE, KIND)
     assert len(rows) == len(folders) > 0
     for seeds, score, kind in rows:
