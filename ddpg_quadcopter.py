@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
-#     "tensorflow>=2.18"]
+# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
+#     "tyro>=1", "tensorflow>=2.18", "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """Deep Deterministic Policy Gradient, and a quadcopter for it to fly.
 
@@ -29,14 +29,13 @@ The craft has velocity v, attitude q (as a matrix, C), body rates ω, inertia J,
 import json
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -45,33 +44,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy import ndarray as Array
 
-NAME = "ddpg_quadcopter"
-
-
-# Setting TensorFlow up. A first reading can skip to Config.
-@cache
-def tensorflow() -> Any:
-    # No chatter, and plain code on one thread, which is fastest for such small networks.
-    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
-    os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
-    os.environ.update(KERAS_BACKEND="tensorflow")
-    module = import_module("tensorflow")
-    module.get_logger().setLevel("ERROR")
-    with suppress(RuntimeError):  # too late, in a program that has already used a GPU
-        module.config.set_visible_devices([], "GPU")  # XLA fails on Apple's, and none is faster
-    return module
-
-
-class OnFirstUse:
-    """Stands for `import tensorflow as tf`, so that other scripts can fly the craft without it."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(tensorflow(), name)
-
-
-tf = OnFirstUse()
-Tensor = Any  # a tf.Tensor
-Model = Any  # a tf.keras.Model
+tf: Any  # TensorFlow. It is imported below, on first use, so the quadcopter can fly without it.
 
 
 @dataclass
@@ -100,23 +73,10 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "step_size critic_step_size n_step tau updates_per_step minibatch buffer_size"
-        check_settings(self, f"{positive} hidden", shares="gamma tau")
-        require(self.steps > self.warmup, "steps must be above warmup, or nothing is learned")
+        check_settings(self)
 
 
-PRESETS: dict[str, dict] = {
-    "Quadcopter": dict(steps=50_000, eval_every=4000, eval_episodes=5),
-    "QuadcopterTakeoff": dict(steps=200_000, n_step=10, tau=0.02, eval_every=4000, eval_episodes=5),
-    "Pendulum": dict(steps=20_000, n_step=3, exploration="gaussian"),
-    "LunarLanderContinuous": dict(steps=300_000, gamma=0.99, n_step=10, noise=0.2, hidden=128)
-    | dict(buffer_size=300_000, eval_every=15_000, eval_episodes=30),
-    "Swimmer": dict(steps=300_000, gamma=0.999, n_step=20, noise=0.2, updates_per_step=0.1)
-    | dict(eval_every=20_000, eval_episodes=2),
-}
-
-
-def make_actor(env: gym.Env, config: Config) -> Model:
+def make_actor(env: gym.Env, config: Config) -> "tf.keras.Model":
     """μ: from a batch of observations to actions between -1 and 1, which start near 0."""
     layers, small = tf.keras.layers, tf.keras.initializers.RandomUniform(-0.003, 0.003)
     obs = x = tf.keras.Input([flatdim(env.observation_space)])
@@ -126,7 +86,7 @@ def make_actor(env: gym.Env, config: Config) -> Model:
     return tf.keras.Model(obs, action)
 
 
-def make_critic(env: gym.Env, config: Config) -> Model:
+def make_critic(env: gym.Env, config: Config) -> "tf.keras.Model":
     """Q: from a batch of [observations, actions] to one value each."""
     layers, small = tf.keras.layers, tf.keras.initializers.RandomUniform(-0.003, 0.003)
     obs = tf.keras.Input([flatdim(env.observation_space)])
@@ -141,62 +101,14 @@ def make_critic(env: gym.Env, config: Config) -> Model:
     return tf.keras.Model([obs, action], layers.Reshape([])(q))  # from (N, 1) to (N,)
 
 
-def compile_actor(actor: Model) -> Callable[[Array], Array]:
-    """The same network, for one observation. Calling a Keras model directly is much slower."""
-    one_obs = tf.TensorSpec(actor.input_shape[1:])
-    compiled = tf.function(lambda obs: actor(obs[None])[0], autograph=False)
-    function = compiled.get_concrete_function(one_obs)
-    return lambda obs: function(tf.constant(np.array(obs, np.float32))).numpy()
-
-
-@dataclass
-class Policy:
-    """What is saved. Calling it gives the action for one observation, without noise."""
-
-    env: gym.Env
-    config: Config
-    actor_weights: list[Array]
-    critic_weights: list[Array]
-    steps: int = 0
-    episodes: int = 0
-
-    @cached_property  # built on first use, since that is slow and most policies never play
-    def network(self) -> Model:
-        actor = make_actor(self.env, self.config)
-        actor.set_weights(self.actor_weights)
-        return actor
-
-    @cached_property
-    def act(self) -> Callable[[Array], Array]:
-        return compile_actor(self.network)
-
-    def __call__(self, obs: Array) -> Array:
-        return to_env(self.env.action_space, self.act(obs))
-
-    def state(self) -> dict[str, Array]:
-        weights = {f"actor.{i:02}": x.copy() for i, x in enumerate(self.actor_weights)}
-        weights |= {f"critic.{i:02}": x.copy() for i, x in enumerate(self.critic_weights)}
-        return weights | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
-
-
-def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
-    """The policy that was saved as `state`, or else one that has learned nothing."""
-    check_spaces(env)
-    require(isinstance(env.action_space, Box), "this needs a Box of actions: for Discrete, use DQN")
-    if not state:
-        actor, critic = make_actor(env, config), make_critic(env, config)
-        return Policy(env, config, actor.get_weights(), critic.get_weights())
-    actor = [state[name] for name in sorted(state) if name.startswith("actor")]
-    critic = [state[name] for name in sorted(state) if name.startswith("critic")]
-    return Policy(env, config, actor, critic, int(state["steps"]), int(state["episodes"]))
-
-
-def td_target(returns: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
+def td_target(returns: "tf.Tensor", discounts: "tf.Tensor", next_q: "tf.Tensor") -> "tf.Tensor":
     """Eq. (1). Each is (N,). For one step, a return is r, and a discount is γ (1 - done)."""
     return returns + discounts * next_q  # the second term is the bootstrap
 
 
-def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tuple[Array, ...]:
+def n_step_returns(
+    rewards: np.ndarray, terminated: bool, gamma: float, n: int
+) -> tuple[np.ndarray, ...]:
     """Eq. (2), for each step of one episode. R is cut short where the episode ends.
 
     Gives R, the discount on the value that follows it, and the index of the last step in R.
@@ -210,22 +122,22 @@ def n_step_returns(rewards: Array, terminated: bool, gamma: float, n: int) -> tu
     return returns, gamma**counts * (1 - done), last
 
 
-def critic_loss(q: Tensor, targets: Tensor) -> Tensor:
+def critic_loss(q: "tf.Tensor", targets: "tf.Tensor") -> "tf.Tensor":
     """Eq. (3), the critic's half. Both are (N,)."""
     return tf.reduce_mean((q - targets) ** 2)
 
 
-def actor_loss(actor: Model, critic: Model, obs: Tensor) -> Tensor:
+def actor_loss(actor: "tf.keras.Model", critic: "tf.keras.Model", obs: "tf.Tensor") -> "tf.Tensor":
     """Eq. (3), the actor's loss. They are called as actor(obs) and critic([obs, action])."""
     return -tf.reduce_mean(critic([obs, actor(obs)]))
 
 
-def ou_step(x: Array, sigma: float, rng: np.random.Generator) -> Array:
+def ou_step(x: np.ndarray, sigma: float, rng: np.random.Generator) -> np.ndarray:
     """Eq. (4), the next noise. Its spread settles at about 1.9 σ."""
     return x - 0.15 * x + sigma * rng.standard_normal(x.shape)
 
 
-def polyak(slow: Tensor, fast: Tensor, tau: float) -> Tensor:
+def polyak(slow: "tf.Tensor", fast: "tf.Tensor", tau: float) -> "tf.Tensor":
     """Eq. (5), a target network's new weights."""
     return (1 - tau) * slow + tau * fast
 
@@ -234,7 +146,8 @@ class ReplayBuffer:
     """The newest `size` transitions, in an array for each part of a transition."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.added, self.arrays = size, 0, list[Array]()
+        self.size, self.added = size, 0
+        self.arrays: list[Array] = []
 
     def add(self, *transition: Any) -> None:
         if not self.arrays:  # the first transition shows the shapes
@@ -251,7 +164,7 @@ class ReplayBuffer:
 class Learner:
     """The actor, the critic, their target networks, and the update that trains them."""
 
-    def __init__(self, env: gym.Env, config: Config, policy: Policy) -> None:
+    def __init__(self, env: gym.Env, config: Config, policy: "Policy") -> None:
         self.actor, self.target_actor = make_actor(env, config), make_actor(env, config)
         self.critic, self.target_critic = make_critic(env, config), make_critic(env, config)
         for actor in [self.actor, self.target_actor]:
@@ -259,16 +172,12 @@ class Learner:
         for critic in [self.critic, self.target_critic]:
             critic.set_weights(policy.critic_weights)
         self.actor_optimizer = tf.keras.optimizers.Adam(config.step_size)
-        self.critic_optimizer = tf.keras.optimizers.Adam(config.critic_step_size)
         self.actor_optimizer.build(self.actor.trainable_weights)
-        self.critic_optimizer.build(self.critic.trainable_weights)
+        self.critic_optimizer = CriticAdam(self.critic, config.critic_step_size)
         self.tau = config.tau
-        # Calling TensorFlow costs more than an update does, so one compiled call makes many.
-        # To print or debug inside update, first call tf.config.run_functions_eagerly(True).
-        loop = partial(tf.map_fn, self.update, fn_output_signature="float32", parallel_iterations=1)
-        self.update_many = tf.function(loop, jit_compile=True, autograph=False)
+        self.update_many = compile_updates(self.update)  # the same update, on many minibatches
 
-    def update(self, batch: list[Tensor]) -> Tensor:
+    def update(self, batch: list) -> "tf.Tensor":
         """One step for each network. Gives the critic's loss, the actor's loss and the mean Q."""
         obs, actions, returns, discounts, next_obs = batch
         next_q = self.target_critic([next_obs, self.target_actor(next_obs)])
@@ -290,41 +199,34 @@ class Learner:
         return tf.stack([q_loss, mu_loss, tf.reduce_mean(q)])
 
 
-def to_env(space: Any, action: Array) -> Array:
-    """Numbers from -1 to 1, stretched over a Box's range."""
-    require(np.isfinite(action).all(), "the environment returned NaN, or the weights diverged")
-    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
-    scaled = (1 - fraction) * space.low + fraction * space.high
-    scaled = scaled if space.dtype.kind == "f" else scaled.round()
-    return np.array(scaled.clip(space.low, space.high), space.dtype)
-
-
-def rollout(env: gym.Env, act: Callable, config: Config, rng: np.random.Generator) -> tuple:
+def rollout(env: Any, act: Callable, config: Config, rng: np.random.Generator) -> tuple:
     """One noisy episode: its observations with the last, actions, rewards, and `terminated`."""
     obs, _ = env.reset(seed=int(rng.integers(2**31)))
-    observations, actions, rewards = [np.array(obs)], [], []  # copies, as an env may reuse arrays
-    noise, terminated, truncated = np.zeros(flatdim(env.action_space)), False, False
+    observations, actions, rewards = [obs], [], []
+    noise = np.zeros(flatdim(env.action_space))
+    terminated = truncated = False
     while not (terminated or truncated):
         if config.exploration == "ou":
             noise = ou_step(noise, config.noise, rng)
         else:
             noise = rng.normal(0, config.noise, noise.shape)
-        actions.append((act(obs) + noise).clip(-1, 1))
-        obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, actions[-1]))
-        observations.append(np.array(obs))
-        rewards.append(np.array(reward).item())
-        require(len(rewards) <= 100_000, ENDLESS)
-    check_finite(observations, rewards)
+        action = (act(obs) + noise).clip(-1, 1)
+        obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
+        observations.append(obs)
+        actions.append(action)
+        rewards.append(reward)
     return observations, actions, np.array(rewards), terminated
 
 
-def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
+def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
     tf.keras.utils.set_random_seed(config.seed)
     policy = make_policy(env, config, state)
-    rng = np.random.default_rng([config.seed, policy.steps])
+    env = Guarded(env)
     learner, replay = Learner(env, config, policy), ReplayBuffer(config.buffer_size)
-    act, updates_due = compile_actor(learner.actor), 0.0
+    act = compile_actor(learner.actor)  # the same actor, for one observation
+    rng = np.random.default_rng([config.seed, policy.steps])
+    updates_due, learning = 0.0, False
     while policy.steps < config.steps:  # an iteration is one episode
         observations, actions, rewards, terminated = rollout(env, act, config, rng)
         returns, discounts, last = n_step_returns(rewards, terminated, config.gamma, config.n_step)
@@ -332,7 +234,10 @@ def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[t
             next_obs = observations[last[t] + 1]
             replay.add(observations[t], actions[t], returns[t], discounts[t], next_obs)
 
-        if replay.added >= config.warmup:
+        if not learning and replay.added >= config.warmup:
+            size_critic(learner, replay.sample(1000, rng))  # to this task's returns
+            learning = True
+        if learning:
             updates_due += config.updates_per_step * len(rewards)
         results = []
         while updates_due >= 50:  # always 50 minibatches in a call, so that it compiles only once
@@ -340,15 +245,151 @@ def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[t
             updates_due -= 50
 
         steps, episodes = policy.steps + len(rewards), policy.episodes + 1
-        weights = learner.actor.get_weights(), learner.critic.get_weights()
-        policy = Policy(env, config, *weights, steps, episodes)
+        actor_weights, critic_weights = learner.actor.get_weights(), learner.critic.get_weights()
+        policy = Policy(env, config, actor_weights, critic_weights, steps, episodes)
+        # Each key of a row is a series, which the StatCollector collects and draws.
         row = {"steps": steps, "episodes": episodes, "train_return": rewards.sum()}
-        row |= {"episode_reward_train": rewards.sum(), "episode_steps_train": len(rewards)}
+        row.update(episode_reward_train=rewards.sum(), episode_steps_train=len(rewards))
         means = np.mean(results, axis=0) if results else np.full(3, np.nan)
-        yield row | dict(zip(["critic_loss", "actor_loss", "mean_q"], means)), policy
+        row.update(critic_loss=means[0], actor_loss=means[1], mean_q=means[2])
+        yield row, policy
 
 
-# The algorithm ends here. The simulator follows.
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
+@cache
+def tensorflow() -> Any:
+    # No chatter, and plain code on one thread, which is fastest for such small networks.
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
+    os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
+    os.environ.update(KERAS_BACKEND="tensorflow")
+    module = import_module("tensorflow")
+    module.get_logger().setLevel("ERROR")
+    with suppress(RuntimeError):  # too late, in a program that has already used a GPU
+        module.config.set_visible_devices([], "GPU")  # XLA fails on Apple's, and none is faster
+    return module
+
+
+class OnFirstUse:
+    """Stands for `import tensorflow as tf`, so that other scripts can fly the craft without it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(tensorflow(), name)
+
+
+tf = OnFirstUse()
+
+
+def compile_actor(actor: "tf.keras.Model") -> Callable[[Array], Array]:
+    """The same network, for one observation. Calling a Keras model directly is much slower."""
+    one_obs = tf.TensorSpec(actor.input_shape[1:])
+    compiled = tf.function(lambda obs: actor(obs[None])[0], autograph=False)
+    function = compiled.get_concrete_function(one_obs)
+    return lambda obs: function(tf.constant(np.array(obs, np.float32))).numpy()
+
+
+def compile_updates(update: Callable) -> Callable:
+    """Calling TensorFlow costs more than an update does, so one compiled call makes many.
+
+    To print or debug inside `update`, first call tf.config.run_functions_eagerly(True).
+    """
+    loop = partial(tf.map_fn, update, fn_output_signature="float32", parallel_iterations=1)
+    return tf.function(loop, jit_compile=True, autograph=False)
+
+
+class CriticAdam:
+    """Adam, with a learning rate of its own for the last two weights: the output layer's."""
+
+    def __init__(self, critic: "tf.keras.Model", step_size: float) -> None:
+        self.hidden = tf.keras.optimizers.Adam(step_size)
+        self.output = tf.keras.optimizers.Adam(step_size)
+        self.hidden.build(critic.trainable_weights[:-2])
+        self.output.build(critic.trainable_weights[-2:])
+
+    def apply(self, gradients: list, weights: list) -> None:
+        self.hidden.apply(gradients[:-2], weights[:-2])
+        self.output.apply(gradients[-2:], weights[-2:])
+
+
+def size_critic(learner: Learner, batch: list[Array]) -> None:
+    """Start Q at the task's mean value, and let its output move as far as the returns vary.
+
+    Adam moves a weight by about α a step. So Q would otherwise spend thousands of updates on
+    reaching -300, say, and until then would not tell one action from another.
+    """
+    obs, actions, returns, discounts, next_obs = batch
+    next_q = learner.critic([next_obs, learner.actor(next_obs).numpy()]).numpy()
+    errors = returns + discounts * next_q - learner.critic([obs, actions]).numpy()
+    shift, spread = level_and_spread(errors, discounts)
+    for critic in [learner.critic, learner.target_critic]:
+        bias = critic.trainable_weights[-1]
+        if bias.shape == (1,):  # an edited critic may have none
+            bias.assign_add([shift])
+    learner.critic_optimizer.output.learning_rate *= spread
+
+
+def level_and_spread(errors: Array, discounts: Array) -> tuple[float, float]:
+    """What to add to every Q so that the errors y - Q average 0, and their spread, at least 1."""
+    # Adding c to Q adds discount × c to y, so it takes (1 - discount) c off an error.
+    shift = errors.mean() / max(1 - discounts.mean(), 0.001)
+    return float(shift), max(1.0, float(np.std(errors - (1 - discounts) * shift)))
+
+
+@dataclass
+class Policy:
+    """What is saved. Calling it gives the action for one observation, without noise."""
+
+    env: gym.Env
+    config: Config
+    actor_weights: list[Array]
+    critic_weights: list[Array]
+    steps: int = 0
+    episodes: int = 0
+
+    @cached_property  # built on first use, since that is slow and most policies never play
+    def network(self) -> "tf.keras.Model":
+        actor = make_actor(self.env, self.config)
+        actor.set_weights(self.actor_weights)
+        return actor
+
+    @cached_property
+    def act(self) -> Callable[[Array], Array]:
+        return compile_actor(self.network)
+
+    def __call__(self, obs: Array) -> Array:
+        require(np.ndim(obs) == 1, "give the policy one observation at a time")
+        return to_env(self.env.action_space, self.act(obs))
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
+
+    def state(self) -> dict[str, Array]:
+        weights = {f"actor.{i:02}": x.copy() for i, x in enumerate(self.actor_weights)}
+        weights |= {f"critic.{i:02}": x.copy() for i, x in enumerate(self.critic_weights)}
+        return weights | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
+
+
+def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
+    """The policy that was saved as `state`, or else one that has learned nothing."""
+    check_spaces(env)
+    require(isinstance(env.action_space, Box), "this needs a Box of actions: for Discrete, use DQN")
+    if not state:
+        actor, critic = make_actor(env, config), make_critic(env, config)
+        return Policy(env, config, actor.get_weights(), critic.get_weights())
+    actor = [state[name] for name in sorted(state) if name.startswith("actor")]
+    critic = [state[name] for name in sorted(state) if name.startswith("critic")]
+    return Policy(env, config, actor, critic, int(state["steps"]), int(state["episodes"]))
+
+
+def to_env(space: Any, action: Array) -> Array:
+    """Numbers from -1 to 1, stretched over a Box's range."""
+    require(np.isfinite(action).all(), "the weights diverged, or an observation is NaN")
+    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
+    scaled = (1 - fraction) * space.low + fraction * space.high
+    if space.dtype.kind != "f":
+        scaled = scaled.round()
+    return np.array(scaled.clip(space.low, space.high), space.dtype)
+
+
 def skew(v: Array) -> Array:
     """The matrix for which skew(v) @ u is the cross product v × u."""
     x, y, z = v.tolist()
@@ -513,24 +554,45 @@ for task, keywords in TASKS.items():
 
 
 def eval_columns(policy: Policy, returns: Array, lengths: Array) -> dict[str, Array]:
-    """The utils section logs the mean of each at every evaluation."""
+    """Two more series for the StatCollector, which gets the mean of each at every evaluation."""
     return {"episode_reward_eval": returns, "episode_steps_eval": lengths}
 
 
-def draw_pictures(folder: Path, rows: list[dict]) -> None:
-    """The utils section calls this at the end of a run, for graphs.png."""
+def draw_pictures(folder: Path, stats: "StatCollector") -> None:
+    """As a run ends, the StatCollector draws each of these series in a panel of graphs.png."""
     names = ["episode_reward_train", "episode_steps_train", "episode_reward_eval"]
     names += ["episode_steps_eval", "critic_loss", "actor_loss", "mean_q"]
     figure = Figure(figsize=(14, 6), layout="constrained")
     for panel, name in enumerate(names, 1):
-        known = [row for row in rows if name in row]
         axes = figure.add_subplot(2, 4, panel, title=name, xlabel="episode")
-        axes.plot([row["episodes"] for row in known], [row[name] for row in known], ".-", ms=3)
+        stats.draw(axes, name, against="episodes")
     figure.savefig(folder / "graphs.png")
 
 
-# The checks follow.
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        finite = np.isfinite(obs).all() and abs(reward) < np.inf
+        require(finite, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -538,18 +600,22 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "step_size critic_step_size n_step tau updates_per_step minibatch buffer_size hidden"
+    check_ranges(config, above_zero=sizes, from_zero="noise warmup", up_to_one="gamma tau")
+    require(config.exploration in ["ou", "gaussian"], "exploration must be ou or gaussian")
+    require(config.steps > config.warmup, "steps must be above warmup, or nothing is learned")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
@@ -567,13 +633,62 @@ def check_spaces(env: gym.Env) -> None:
     require(bounded or isinstance(acts, Discrete), f"{acts} is not a bounded Box: {advice}")
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "ddpg_quadcopter"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {
+    "Quadcopter": dict(steps=50_000, eval_every=4000, eval_episodes=5),
+    "QuadcopterTakeoff": dict(steps=200_000, n_step=10, tau=0.02, eval_every=4000, eval_episodes=5),
+    "Pendulum": dict(steps=20_000, n_step=3, exploration="gaussian"),
+    "LunarLanderContinuous": dict(
+        steps=300_000,
+        gamma=0.99,
+        n_step=10,
+        noise=0.2,
+        hidden=128,
+        buffer_size=300_000,
+        eval_every=15_000,
+        eval_episodes=30,
+    ),
+    "Swimmer": dict(
+        steps=300_000,
+        gamma=0.999,
+        n_step=20,
+        noise=0.2,
+        updates_per_step=0.1,
+        eval_every=20_000,
+        eval_episodes=2,
+    ),
+}
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -583,153 +698,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

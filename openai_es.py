@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
-#     "joblib>=1.5"]
+# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
+#     "tyro>=1", "joblib>=1.5", "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """Evolution strategies: estimate the gradient from perturbed networks, and follow it with Adam.
 
@@ -22,22 +22,21 @@ The lesson is docs/openai_es.md.
 
 import json
 import os
-import warnings
+import pickle
+import traceback
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from itertools import pairwise
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete, flatdim
 from gymnasium.wrappers.utils import update_mean_var_count_from_moments as merge_stats
-from joblib import Parallel, delayed
 from numpy import ndarray as Array
-
-NAME = "openai_es"
 
 
 @dataclass
@@ -64,19 +63,7 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        check_settings(self, positive="pairs step_size noise hidden workers")
-
-
-PRESETS: dict[str, dict] = {
-    "InvertedPendulum": dict(pool="process", eval_episodes=10),
-    "CartPole": dict(steps=300_000, workers=1, eval_episodes=20),
-    "Pendulum": dict(steps=2_000_000, step_size=0.1, l2=0.0, shaping="zscores", hidden=32)
-    | dict(normalize=False, pool="process", eval_every=100_000, eval_episodes=50),
-    "Swimmer": dict(steps=1_400_000, pairs=8, step_size=0.05, noise=0.2, hidden=64)
-    | dict(normalize=False, pool="process", eval_every=32_000, eval_episodes=2),
-    "HalfCheetah": dict(steps=2_900_000, step_size=0.02, noise=0.05)
-    | dict(pool="process", eval_every=100_000, eval_episodes=20),
-}
+        check_settings(self)
 
 
 def network(theta: Array, sizes: Iterable[int], x: Array) -> Array:
@@ -90,6 +77,114 @@ def network(theta: Array, sizes: Iterable[int], x: Array) -> Array:
     return x
 
 
+def centred_ranks(returns: np.ndarray) -> np.ndarray:
+    """Eq. (1), in the shape of `returns`. Ties share the mean of their ranks."""
+    # A rank counts the returns that are lower, and half of the others that are equal.
+    ranks = [np.sum(returns < r) + (np.sum(returns == r) - 1) / 2 for r in returns.flat]
+    return np.reshape(ranks, returns.shape) / (returns.size - 1) - 0.5
+
+
+def z_scores(returns: Array) -> Array:
+    """Another utility, which keeps the sizes of the differences. All 0 if the returns all tie."""
+    if np.ptp(returns) == 0:
+        return np.zeros(returns.shape)
+    return (returns - returns.mean()) / returns.std()
+
+
+def es_gradient(
+    epsilons: "Iterable[np.ndarray]", utilities: np.ndarray, sigma: float
+) -> np.ndarray:
+    """Eq. (2). `epsilons` gives each ε in turn, and `utilities` is (n, 2), +ε first."""
+    total = sum((plus - minus) * epsilon for epsilon, (plus, minus) in zip(epsilons, utilities))
+    return np.array(total) / (utilities.size * sigma)
+
+
+def descent_gradient(gradient: np.ndarray, theta: np.ndarray, l2: float) -> np.ndarray:
+    """Eq. (3). Descending on this raises the return and shrinks θ."""
+    return -gradient + l2 * theta
+
+
+def adam_step(
+    d: np.ndarray, moments: np.ndarray, t: int, step_size: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Eq. (4) at update t = 1, 2, ..., with β 0.9 and 0.999. Gives Δθ and the new [m, v]."""
+    m = 0.9 * moments[0] + 0.1 * d
+    v = 0.999 * moments[1] + 0.001 * d**2
+    m_hat, v_hat = m / (1 - 0.9**t), v / (1 - 0.999**t)  # both began at 0, and so start too small
+    return -step_size * m_hat / (np.sqrt(v_hat) + 1e-8), np.array([m, v])
+
+
+def epsilon_from(seed: int, size: int) -> Array:
+    """The ε that a seed stands for. The 1 keeps it unrelated to the start state of that seed."""
+    return np.random.default_rng([seed, 1]).standard_normal(size)
+
+
+def trial(env: Any, policy: "Policy", signed_sigma: float, seed: int) -> "Trial":
+    """Play θ ± σε for one episode."""
+    change = signed_sigma * epsilon_from(seed, policy.theta.size)
+    player = replace(policy, theta=policy.theta + change)
+    player.reset()
+    obs, _ = env.reset(seed=int(seed))
+    observations, rewards = [], []
+    terminated = truncated = False
+    while not (terminated or truncated):
+        observations.append(obs)
+        obs, reward, terminated, truncated, _ = env.step(player(obs))
+        rewards.append(reward)
+    return Trial(np.sum(rewards), len(rewards), np.mean(observations, 0), np.var(observations, 0))
+
+
+def in_parallel(job: Callable, envs: list, tasks: list[tuple]) -> list:
+    """job(env, *task) for each task, in order. A thread for each environment plays a share."""
+    if len(envs) == 1:
+        return work(job, envs[0], tasks)
+    with ThreadPoolExecutor(len(envs)) as pool:
+        futures = []
+        for env, share in zip(envs, split(tasks, len(envs))):
+            futures.append(pool.submit(work, job, env, share))
+        return gather(futures, envs)
+
+
+def train(env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
+    policy = make_policy(env, config, state)
+    envs = [Guarded(each) for each in [env, *more_envs]]
+    utility = centred_ranks if config.shaping == "ranks" else z_scores
+    moments, updates = policy.moments, int(policy.updates)
+    while policy.steps < config.steps:
+        rng = np.random.default_rng([config.seed, int(policy.steps)])  # so resuming changes nothing
+        seeds = rng.integers(2**31, size=config.pairs)
+        tasks = []
+        for seed in seeds:  # a seed gives an ε and a start; both signs share it, so luck cancels
+            tasks.append((policy, +config.noise, seed))
+            tasks.append((policy, -config.noise, seed))
+        trials = in_parallel(trial, envs, tasks)
+
+        returns = np.array([each.total for each in trials])
+        epsilons = (epsilon_from(seed, policy.theta.size) for seed in seeds)  # one at a time
+        gradient = es_gradient(epsilons, utility(returns.reshape(-1, 2)), config.noise)
+        step = np.zeros_like(gradient)
+        if gradient.any():  # if all tie, skip: Adam would turn weight decay into a full step
+            updates += 1
+            d = descent_gradient(gradient, policy.theta, config.l2)
+            if config.optimizer == "adam":
+                step, moments = adam_step(d, moments, updates, config.step_size)
+            else:
+                step = -config.step_size * d
+        if config.normalize:
+            policy = with_stats(policy, trials)
+
+        steps = policy.steps + sum(each.length for each in trials)
+        episodes = policy.episodes + len(trials)
+        row = {"steps": steps, "episodes": episodes, "train_return": returns.mean()}
+        row.update(spread=returns.std(), gradient_norm=np.linalg.norm(gradient))
+        row["update_ratio"] = np.linalg.norm(step) / np.linalg.norm(policy.theta)
+        policy = replace(policy, theta=policy.theta + step, moments=moments, updates=updates)
+        policy = replace(policy, steps=steps, episodes=episodes)
+        yield row, policy
+
+
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
 @dataclass
 class Policy:
     """All that is learned. Calling it gives the action for one observation."""
@@ -109,12 +204,17 @@ class Policy:
         self.centre, self.scale = whitening(self.mean, self.var)
 
     def __call__(self, obs: Array) -> int | Array:
+        require(np.ndim(obs) == 1, "give the policy one observation at a time")
         output = network(self.theta, self.widths.tolist(), (obs - self.centre) / self.scale)
         return to_env(self.space, output)
 
+    def reset(self) -> None:
+        """Makes it as good as new for the next episode. Start any memory in __post_init__."""
+        self.__post_init__()
+
     def state(self) -> dict[str, Array]:
-        saved = fields(self)[1:]  # all but the space
-        return {field.name: np.array(getattr(self, field.name)) for field in saved}
+        names = [field.name for field in fields(self) if field.name != "space"]
+        return {name: np.array(getattr(self, name)) for name in names}
 
 
 def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
@@ -132,42 +232,34 @@ def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Poli
     return Policy(env.action_space, widths, theta, moments, 0, np.zeros(inputs), np.zeros(inputs))
 
 
-def centred_ranks(returns: Array) -> Array:
-    """Eq. (1), in the shape of `returns`. Ties share the mean of their ranks."""
-    # A rank counts the returns that are lower, and half of the others that are equal.
-    ranks = [np.sum(returns < r) + (np.sum(returns == r) - 1) / 2 for r in returns.flat]
-    return np.reshape(ranks, returns.shape) / (returns.size - 1) - 0.5
+def to_env(space: Any, output: Array) -> int | Array:
+    """The choice with the highest output, or outputs of -1 to 1 stretched over a Box's range."""
+    require(np.isfinite(output).all(), "the weights diverged, or an observation is NaN")
+    if isinstance(space, Discrete):
+        return int(space.start + output.argmax())
+    fraction = (output.reshape(space.shape) + 1) / 2
+    action = (1 - fraction) * space.low + fraction * space.high
+    if space.dtype.kind != "f":
+        action = action.round()
+    return np.array(action.clip(space.low, space.high), space.dtype)
 
 
-def z_scores(returns: Array) -> Array:
-    """Another utility, which keeps the sizes of the differences. All 0 if the returns all tie."""
-    if np.ptp(returns) == 0:
-        return np.zeros(returns.shape)
-    return (returns - returns.mean()) / returns.std()
+@dataclass
+class Trial:
+    """What is kept of one episode."""
+
+    total: float  # the return
+    length: int
+    mean: Array  # of its observations
+    var: Array
 
 
-def es_gradient(epsilons: Iterable[Array], utilities: Array, sigma: float) -> Array:
-    """Eq. (2). `epsilons` gives each ε in turn, and `utilities` is (n, 2), +ε first."""
-    total = sum((plus - minus) * epsilon for epsilon, (plus, minus) in zip(epsilons, utilities))
-    return np.array(total) / (utilities.size * sigma)
-
-
-def descent_gradient(gradient: Array, theta: Array, l2: float) -> Array:
-    """Eq. (3). Descending on this raises the return and shrinks θ."""
-    return -gradient + l2 * theta
-
-
-def adam_step(d: Array, moments: Array, t: int, step_size: float) -> tuple[Array, Array]:
-    """Eq. (4) at update t = 1, 2, ..., with β 0.9 and 0.999. Gives Δθ and the new [m, v]."""
-    m = 0.9 * moments[0] + 0.1 * d
-    v = 0.999 * moments[1] + 0.001 * d**2
-    m_hat, v_hat = m / (1 - 0.9**t), v / (1 - 0.999**t)  # both began at 0, and so start too small
-    return -step_size * m_hat / (np.sqrt(v_hat) + 1e-8), np.array([m, v])
-
-
-def epsilon_from(seed: int, size: int) -> Array:
-    """The ε that a seed stands for. The 1 keeps it unrelated to the start state of that seed."""
-    return np.random.default_rng([seed, 1]).standard_normal(size)
+def with_stats(policy: Policy, trials: list[Trial]) -> Policy:
+    """The policy, after the observations of some more episodes have joined its statistics."""
+    mean, var, count = policy.mean, policy.var, policy.count
+    for each in trials:
+        mean, var, count = merge_stats(mean, var, count, each.mean, each.var, each.length)
+    return replace(policy, mean=mean, var=var, count=count)
 
 
 def whitening(mean: Array, var: Array) -> tuple[Array, Array]:
@@ -176,113 +268,144 @@ def whitening(mean: Array, var: Array) -> tuple[Array, Array]:
     return np.where(varies, mean, 0), np.where(varies, np.sqrt(var), np.maximum(abs(mean), 1))
 
 
-def to_env(space: Any, output: Array) -> int | Array:
-    """The choice with the highest output, or outputs of -1 to 1 stretched over a Box's range."""
-    require(output.ndim == 1, "give the policy one observation at a time")
-    require(np.isfinite(output).all(), "the environment returned NaN, or the weights diverged")
-    if isinstance(space, Discrete):
-        return int(space.start + output.argmax())
-    fraction = (output.reshape(space.shape) + 1) / 2
-    action = (1 - fraction) * space.low + fraction * space.high
-    action = action if space.dtype.kind == "f" else action.round()
-    return np.array(action.clip(space.low, space.high), space.dtype)
+def split(tasks: list, count: int) -> list[list]:
+    """`count` shares of nearly equal size."""
+    return [[tasks[i] for i in share] for share in np.array_split(range(len(tasks)), count)]
 
 
-def rollout(env: gym.Env, policy: Callable, seed: int) -> tuple[Array, Array]:
-    """The observations and rewards of one episode."""
-    obs, _ = env.reset(seed=int(seed))
-    observations, rewards, terminated, truncated = [], [], False, False
-    while not (terminated or truncated):
-        observations.append(np.array(obs, float))  # a copy, since an env may reuse its array
-        obs, reward, terminated, truncated, _ = env.step(policy(observations[-1]))
-        rewards.append(np.array(reward).item())
-        require(len(rewards) <= 100_000, ENDLESS)
-    check_finite(observations, rewards)
-    return np.array(observations), np.array(rewards)
+def work(job: Callable, env: Any, share: list[tuple]) -> list:
+    """One thread's share. If its environment is in another process, the share is sent there."""
+    if hasattr(env.env, "remotely"):
+        return env.env.remotely(lambda there: work(job, Guarded(there), share))
+    return [job(env, *task) for task in share]
 
 
-def trial(env: gym.Env, policy: Policy, signed_sigma: float, seed: int) -> tuple[float, int, tuple]:
-    """Play θ ± σε once. Gives the return, the length, and the observations' statistics."""
-    change = signed_sigma * epsilon_from(seed, policy.theta.size)
-    observations, rewards = rollout(env, replace(policy, theta=policy.theta + change), seed)
-    return rewards.sum(), len(rewards), (observations.mean(0), observations.var(0), len(rewards))
+def gather(futures: list[Future], envs: list) -> list:
+    """Wait for the threads, and join their results."""
+    try:
+        for future in as_completed(futures):
+            future.result()  # raises what that thread raised
+    except BaseException:  # also Ctrl-C
+        for env in envs:
+            env.limit = 0  # stops the other threads at their next step
+        raise
+    return [result for future in futures for result in future.result()]
 
 
-def with_stats(policy: Policy, episode_stats: tuple) -> Policy:
-    """The policy, after the observations of some more episodes have joined its statistics."""
-    mean, var, count = policy.mean, policy.var, policy.count
-    for stats in episode_stats:
-        mean, var, count = merge_stats(mean, var, count, *stats)
-    return replace(policy, mean=mean, var=var, count=count)
+def training_envs(config: Config) -> Iterator[gym.Env]:
+    """The environments that the command line gives to `train`."""
+    for _ in range(config.workers):
+        if config.pool == "thread" or config.workers == 1:
+            yield make_env(config)
+        else:
+            yield Remote(config)
 
 
-def train(
-    env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None = None
-) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
-    policy, envs = make_policy(env, config, state), [env, *more_envs]
-    utility = centred_ranks if config.shaping == "ranks" else z_scores
-    with make_pool(config.pool, len(envs)) as pool:
-        while policy.steps < config.steps:
-            # A new seed in each iteration, so that stopping and resuming changes nothing.
-            rng = np.random.default_rng([config.seed, int(policy.steps)])
-            # A seed gives an ε and a start. Both signs share that start, so that luck cancels.
-            seeds = rng.integers(2**31, size=config.pairs)
-            tasks = [(policy, sign * config.noise, seed) for seed in seeds for sign in (+1, -1)]
-            results = share_out(pool, envs, trial, tasks)  # trial(env, *task), in parallel
-            returns, lengths, episode_stats = zip(*results)
+class Host:
+    """Makes an environment in a worker process, and keeps it. `tasks` are the registered ones."""
 
-            epsilons = (epsilon_from(seed, policy.theta.size) for seed in seeds)
-            gradient = es_gradient(epsilons, utility(np.reshape(returns, (-1, 2))), config.noise)
-            step, moments, updates = np.zeros_like(gradient), policy.moments, int(policy.updates)
-            if gradient.any():  # if all tie, skip: Adam would turn weight decay into a full step
-                updates += 1
-                d = descent_gradient(gradient, policy.theta, config.l2)
-                if config.optimizer == "adam":
-                    step, moments = adam_step(d, moments, updates, config.step_size)
-                else:
-                    step = -config.step_size * d
-            if config.normalize:
-                policy = with_stats(policy, episode_stats)
+    def __init__(self, config: Config, tasks: dict) -> None:
+        gym.registry.update(tasks)
+        self.env = make_env(config)
 
-            steps, episodes = policy.steps + sum(lengths), policy.episodes + len(returns)
-            row = {"steps": steps, "episodes": episodes, "train_return": np.mean(returns)}
-            row |= {"spread": np.std(returns), "gradient_norm": np.linalg.norm(gradient)}
-            row["update_ratio"] = np.linalg.norm(step) / np.linalg.norm(policy.theta)
-            policy = replace(policy, theta=policy.theta + step, moments=moments, updates=updates)
-            policy = replace(policy, steps=steps, episodes=episodes)
-            yield row, policy
+    def call(self, job: Callable, *args: Any) -> Any:
+        return job(self.env, *args)
 
 
-# The algorithm ends here. The pool of workers follows, and then the checks.
-def make_pool(kind: str, workers: int) -> Parallel:
-    options: dict = {"max_nbytes": None, "initializer": hush}
-    if kind == "ray":
-        import_module("ray.util.joblib").register_ray()
-        options["ray_remote_args"] = {"num_cpus": 1}  # or else all may land on one machine
-    backend = {"thread": "threading", "process": "loky", "ray": "ray"}[kind]
-    return Parallel(workers, backend, **options)
+def serve(pipe: Any, config: Config, tasks: dict) -> None:
+    """A worker process does the jobs that come down the pipe, until that closes."""
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt), Host(config, tasks).env as env:
+        while True:
+            job, args = pickle.loads(pipe.recv_bytes())
+            try:
+                answer = job(env, *args)
+            except Exception as error:
+                error.add_note(f"In a worker process:\n{traceback.format_exc().strip()}")
+                answer = error
+            pipe.send_bytes(import_module("cloudpickle").dumps(answer))
 
 
-def share_out(pool: Parallel, envs: list[gym.Env], job: Callable, tasks: list[tuple]) -> list:
-    """job(env, *task) for each task, in order. Each environment has a worker of its own."""
-    if len(envs) == 1:
-        return [job(envs[0], *task) for task in tasks]
+class Remote(gym.Env):
+    """Stands for an environment that lives in a process of its own, here or on a Ray cluster."""
 
-    def work(env: gym.Env, changes: dict, share: list[tuple]) -> list:
-        vars(env.unwrapped).update(changes)
-        return [job(env, *task) for task in share]
+    def __init__(self, config: Config) -> None:
+        self.pool = config.pool
+        tasks = {} if ":" in config.env else gym.registry  # a notebook's task is in no file
+        if self.pool == "ray":
+            ray = import_module("ray")
+            if not ray.is_initialized():
+                ray.init()
+            cores = ray.cluster_resources()["CPU"]
+            require(config.workers <= cores, f"lower workers: the cluster has {cores:g} cores")
+            self.host = ray.remote(num_cpus=1)(Host).remote(config, tasks)
+        else:
+            # Unlike multiprocessing's, these processes can be sent code from a notebook's cell.
+            loky = import_module("joblib.externals.loky.backend").get_context("loky")
+            self.pipe, far_end = loky.Pipe()
+            self.host = loky.Process(target=serve, args=(far_end, config, tasks))
+            self.host.env = {"OMP_NUM_THREADS": "1"}  # one core for each process
+            self.host.start()
+            far_end.close()
 
-    calls, numbers = [], int | float | tuple | Array
-    for env, share in zip(envs, np.array_split(range(len(tasks)), len(envs))):
-        # Sending a MuJoCo or Box2D task to a process resets its attributes, so send those too.
-        parts = vars(env.unwrapped).items()
-        changes = {k: x for k, x in parts if k in ("model", "data") or isinstance(x, numbers)}
-        calls.append(delayed(work)(env, changes, [tasks[i] for i in share]))
-    return [result for results in pool(calls) for result in results]
+    def remotely(self, job: Callable, *args: Any) -> Any:
+        """job(env, *args), done where the environment is."""
+        if self.pool == "ray":
+            return import_module("ray").get(self.host.call.remote(job, *args))
+        try:
+            self.pipe.send_bytes(import_module("cloudpickle").dumps((job, args)))
+            answer = pickle.loads(self.pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise RuntimeError("a worker process was terminated: try --pool thread") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    observation_space: Any = property(lambda self: self.remotely(getattr, "observation_space"))
+    action_space: Any = property(lambda self: self.remotely(getattr, "action_space"))
+
+    @property
+    def unwrapped(self) -> Any:
+        raise ValueError("the environment is in another process: use --pool thread to reach it")
+
+    def reset(self, **keywords: Any) -> tuple:
+        return self.remotely(lambda env: env.reset(**keywords))
+
+    def step(self, action: Any) -> tuple:
+        return self.remotely(lambda env: env.step(action))
+
+    def close(self) -> None:
+        if self.pool == "ray":
+            self.remotely(lambda env: env.close())
+            import_module("ray").kill(self.host)
+        else:
+            self.pipe.close()
+            self.host.join()
 
 
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        usable = terminated or truncated or np.isfinite(obs).all()  # the last one is never used
+        require(usable and abs(reward) < np.inf, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -290,18 +413,22 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    check_ranges(config, above_zero="pairs step_size noise hidden workers", from_zero="l2")
+    require(config.shaping in ["ranks", "zscores"], "shaping must be ranks or zscores")
+    require(config.optimizer in ["adam", "sgd"], "optimizer must be adam or sgd")
+    require(config.pool in ["thread", "process", "ray"], "pool must be thread, process or ray")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
@@ -319,13 +446,65 @@ def check_spaces(env: gym.Env) -> None:
     require(bounded or isinstance(acts, Discrete), f"{acts} is not a bounded Box: {advice}")
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "openai_es"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+LONG = dict(pool="process", eval_every=100_000)
+PRESETS: dict[str, dict] = {
+    "InvertedPendulum": dict(pool="process", eval_episodes=10),
+    "CartPole": dict(steps=300_000, workers=1, eval_episodes=20),
+    "Pendulum": dict(
+        LONG,
+        steps=2_000_000,
+        step_size=0.1,
+        l2=0.0,
+        shaping="zscores",
+        hidden=32,
+        normalize=False,
+        eval_episodes=50,
+    ),
+    "Swimmer": dict(
+        steps=1_400_000,
+        pairs=8,
+        step_size=0.05,
+        noise=0.2,
+        hidden=64,
+        normalize=False,
+        pool="process",
+        eval_every=32_000,
+        eval_episodes=2,
+    ),
+    "HalfCheetah": dict(LONG, steps=2_900_000, step_size=0.02, noise=0.05, eval_episodes=20),
+}
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -335,153 +514,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

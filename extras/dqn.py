@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
-#     "torch>=2.6"]
+# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
+#     "tyro>=1", "torch>=2.6", "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """Deep Q-Network: learn each action's value from a replay buffer, and take the best action.
 
@@ -19,13 +19,10 @@ van Hasselt et al. (2015), arXiv:1509.06461. The lesson is docs/dqn.md.
 """
 
 import json
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, fields
-from importlib import import_module
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -33,8 +30,6 @@ import torch
 from gymnasium.spaces import Box, Discrete, flatdim
 from numpy import ndarray as Array
 from torch import Tensor, nn
-
-NAME = "dqn"
 
 
 @dataclass
@@ -63,18 +58,7 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "step_size tau update_every minibatch buffer_size hidden"
-        check_settings(self, positive, shares="gamma tau epsilon")
-        require(self.steps > self.warmup, "steps must be above warmup, or nothing is learned")
-
-
-PRESETS: dict[str, dict] = {
-    "Acrobot": dict(steps=40_000, eval_episodes=20),
-    # With slower targets and older data, some seeds learn to hover and never land.
-    "LunarLander": dict(steps=180_000, step_size=0.002, tau=0.2, epsilon=0.2, update_every=4)
-    | dict(minibatch=128, buffer_size=30_000, hidden=128, layer_norm=False)
-    | dict(eval_every=10_000, eval_episodes=20),
-}
+        check_settings(self)
 
 
 def mlp(inputs: int, widths: list[int], outputs: int, layer_norm: bool = False) -> nn.Sequential:
@@ -89,21 +73,147 @@ def mlp(inputs: int, widths: list[int], outputs: int, layer_norm: bool = False) 
     return network.append(nn.Linear(inputs, outputs))
 
 
+def make_critic(env: gym.Env, config: Config) -> nn.Module:
+    """Q: from an observation to a value for each action."""
+    inputs, outputs = flatdim(env.observation_space), flatdim(env.action_space)
+    return mlp(inputs, [config.hidden] * config.layers, outputs, config.layer_norm)
+
+
+def explore(values: torch.Tensor, epsilon: float, rng: np.random.Generator) -> int:
+    """Eq. (1), ε-greedy: an action's index. `values` has Q(s, a) for each action."""
+    return int(rng.integers(len(values)) if rng.random() < epsilon else values.argmax())
+
+
+def next_value(next_q: torch.Tensor, slow_next_q: torch.Tensor, double: bool) -> torch.Tensor:
+    """Eq. (2), one value a row. The arguments are Q(s', ·) and Q'(s', ·), as (batch, actions)."""
+    best = (next_q if double else slow_next_q).argmax(1)
+    return slow_next_q[torch.arange(len(best)), best]
+
+
+def td_target(
+    rewards: torch.Tensor, terminated: torch.Tensor, next_q: torch.Tensor, gamma: "Any"
+) -> torch.Tensor:
+    """Eq. (3). `terminated`, the done mask, is 1 or 0. A time-out is 0, and so bootstraps."""
+    return rewards + gamma * (1 - terminated) * next_q
+
+
+def polyak(slow: torch.Tensor, fast: torch.Tensor, tau: float) -> torch.Tensor:
+    """Eq. (4), a target network's new weights."""
+    return (1 - tau) * slow + tau * fast
+
+
+@torch.no_grad()
+def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Move every weight of a target network a little towards the trained network's."""
+    for slow, fast in zip(target.parameters(), network.parameters()):
+        slow.copy_(polyak(slow, fast, tau))
+
+
+class ReplayBuffer:
+    """The newest `size` transitions, in an array for each part of a transition."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.added = size, 0
+        self.arrays: list[Array] = []
+
+    def add(self, *transition: Any) -> None:
+        if not self.arrays:  # the first transition shows the shapes
+            self.arrays = [np.zeros((self.size, *np.shape(x)), np.float32) for x in transition]
+        for array, part in zip(self.arrays, transition):
+            array[self.added % self.size] = part  # once full, this replaces the oldest
+        self.added += 1
+
+    def sample(self, count: int | tuple, rng: np.random.Generator) -> list[Array]:
+        rows = rng.integers(min(self.added, self.size), size=count)
+        return [array[rows] for array in self.arrays]
+
+
+class Learner:
+    """The critic Q, its target network, and the update that trains them."""
+
+    def __init__(self, policy: "Policy", config: Config) -> None:
+        self.config, self.critic = config, policy.network
+        self.target_critic = deepcopy(self.critic)
+        self.optimizer = critic_adam([self.critic], config.step_size)
+        self.log = {"critic_loss": np.nan, "mean_q": np.nan}  # of the latest minibatch
+
+    def update(self, batch: list[Array]) -> None:
+        obs, actions, rewards, next_obs, terminated = map(torch.from_numpy, batch)
+        with torch.no_grad():
+            next_q, slow_next_q = self.critic(next_obs), self.target_critic(next_obs)
+            next_values = next_value(next_q, slow_next_q, self.config.double)
+            targets = td_target(rewards, terminated, next_values, self.config.gamma)
+        q = self.critic(obs)[torch.arange(len(obs)), actions.long()]  # of the actions taken
+        critic_loss = nn.functional.mse_loss(q, targets)
+        self.optimizer.zero_grad()
+        critic_loss.backward()
+        self.optimizer.step()
+        self.log = {"critic_loss": critic_loss.item(), "mean_q": q.mean().item()}
+        follow(self.target_critic, self.critic, self.config.tau)
+
+
+def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
+    torch.manual_seed(config.seed)
+    torch.set_num_threads(1)  # more threads only slow such small networks down
+    policy = make_policy(env, config, state)
+    env = Guarded(env)
+    learner, replay = Learner(policy, config), ReplayBuffer(config.buffer_size)
+    rng = np.random.default_rng([config.seed, policy.steps])
+    steps, learning = policy.steps, False
+    while steps < config.steps:  # an iteration is one episode
+        progress = steps / config.steps
+        epsilon = max(config.epsilon, 1 - 5 * progress)
+        # With a constant α, it would keep forgetting what it had learned.
+        for group in learner.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * (1 - progress)
+        obs, _ = env.reset(seed=int(rng.integers(2**31)))
+        start_q = learner.critic(tensor(obs)).max().item()  # for the log
+        rewards = []
+        terminated = truncated = False
+        while not (terminated or truncated):
+            with torch.no_grad():
+                action = explore(learner.critic(tensor(obs)), epsilon, rng)
+            next_obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
+            steps += 1
+            rewards.append(reward)
+            replay.add(obs, action, reward, next_obs, terminated)
+            obs = next_obs
+
+            if not learning and replay.added >= config.warmup:
+                size_critic(learner, replay.sample(1000, rng))  # to this task's returns
+                learning = True
+            if learning and steps % config.update_every == 0:
+                learner.update(replay.sample(config.minibatch, rng))
+
+        policy.steps = steps
+        policy.episodes += 1
+        row = {"steps": steps, "episodes": policy.episodes, "train_return": sum(rewards)}
+        # What Q promised at the start, beside the discounted return that followed.
+        start_return = np.dot(rewards, config.gamma ** np.arange(len(rewards)))
+        row.update(epsilon=epsilon, start_q=start_q, start_return=start_return)
+        row.update(learner.log)
+        yield row, deepcopy(policy)  # a copy, which stays as it is from now on
+
+
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
 class Policy(nn.Module):
     """What is saved. Calling it gives the action with the highest Q; training calls its network."""
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__()
         self.space, self.steps, self.episodes = env.action_space, 0, 0
-        inputs, outputs = flatdim(env.observation_space), flatdim(env.action_space)
-        self.network = mlp(inputs, [config.hidden] * config.layers, outputs, config.layer_norm)
+        self.network = make_critic(env, config)
 
     @torch.no_grad()
     def forward(self, obs: Array) -> int:
+        require(np.ndim(obs) == 1, "give the policy one observation at a time")
         values = self.network(tensor(obs))
-        require(values.ndim == 1, "give the policy one observation at a time")
-        require(not values.isnan().any(), "the environment returned NaN, or the weights diverged")
+        require(not values.isnan().any(), "the weights diverged, or an observation is NaN")
         return to_env(self.space, int(values.argmax()))
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
 
     def state(self) -> dict[str, Array]:
         weights = {name: x.numpy().copy() for name, x in self.state_dict().items()}
@@ -124,125 +234,83 @@ def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Poli
     return policy
 
 
-def explore(values: Tensor, epsilon: float, rng: np.random.Generator) -> int:
-    """Eq. (1), ε-greedy: an action's index. `values` has Q(s, a) for each action."""
-    return int(rng.integers(len(values)) if rng.random() < epsilon else values.argmax())
-
-
-def next_value(next_q: Tensor, slow_next_q: Tensor, double: bool) -> Tensor:
-    """Eq. (2), one value a row. The arguments are Q(s', ·) and Q'(s', ·), as (batch, actions)."""
-    best = (next_q if double else slow_next_q).argmax(1)
-    return slow_next_q[torch.arange(len(best)), best]
-
-
-def td_target(rewards: Tensor, terminated: Tensor, next_q: Tensor, gamma: Any) -> Tensor:
-    """Eq. (3). `terminated`, the done mask, is 1 or 0. A time-out is 0, and so bootstraps."""
-    return rewards + gamma * (1 - terminated) * next_q
-
-
-def polyak(slow: Tensor, fast: Tensor, tau: float) -> Tensor:
-    """Eq. (4), a target network's new weights."""
-    return (1 - tau) * slow + tau * fast
-
-
-@torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Move every weight of a target network a little towards the trained network's."""
-    for slow, fast in zip(target.parameters(), network.parameters()):
-        slow.copy_(polyak(slow, fast, tau))
-
-
-class ReplayBuffer:
-    """The newest `size` transitions, in an array for each part of a transition."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.added, self.arrays = size, 0, list[Array]()
-
-    def add(self, *transition: Any) -> None:
-        if not self.arrays:  # the first transition shows the shapes
-            self.arrays = [np.zeros((self.size, *np.shape(x)), np.float32) for x in transition]
-        for array, part in zip(self.arrays, transition):
-            array[self.added % self.size] = part  # once full, this replaces the oldest
-        self.added += 1
-
-    def sample(self, count: int | tuple, rng: np.random.Generator) -> list[Array]:
-        rows = rng.integers(min(self.added, self.size), size=count)
-        return [array[rows] for array in self.arrays]
-
-
-class Learner:
-    """The critic Q, its target network, and the update that trains them."""
-
-    def __init__(self, policy: Policy, config: Config) -> None:
-        self.config, self.critic = config, policy.network
-        self.target_critic = deepcopy(self.critic)
-        # fused gives the same result, faster.
-        self.optimizer = torch.optim.Adam(self.critic.parameters(), config.step_size, fused=True)
-        self.log = {"critic_loss": np.nan, "mean_q": np.nan}  # of the latest minibatch
-
-    def update(self, batch: list[Array]) -> None:
-        obs, actions, rewards, next_obs, terminated = map(torch.from_numpy, batch)
-        with torch.no_grad():
-            next_q, slow_next_q = self.critic(next_obs), self.target_critic(next_obs)
-            next_values = next_value(next_q, slow_next_q, self.config.double)
-            targets = td_target(rewards, terminated, next_values, self.config.gamma)
-        q = self.critic(obs)[torch.arange(len(obs)), actions.long()]  # of the actions taken
-        critic_loss = nn.functional.mse_loss(q, targets)
-        self.optimizer.zero_grad()
-        critic_loss.backward()
-        self.optimizer.step()
-        self.log = {"critic_loss": critic_loss.item(), "mean_q": q.mean().item()}
-        follow(self.target_critic, self.critic, self.config.tau)
+def to_env(space: Any, action: int) -> int:
+    """A choice by its index. A Discrete space need not start at 0."""
+    return int(space.start) + action
 
 
 def tensor(values: object) -> Tensor:
     return torch.from_numpy(np.array(values, np.float32))
 
 
-def to_env(space: Any, action: int) -> int:
-    """A choice by its index. A Discrete space need not start at 0."""
-    return int(space.start) + action
+@torch.no_grad()
+def size_critic(learner: Learner, batch: list[Array]) -> None:
+    """Fit Q to the size of this task's returns, before its first update."""
+    obs, actions, rewards, next_obs, terminated = map(torch.from_numpy, batch)
+    discounts = learner.config.gamma * (1 - terminated)
+    targets = rewards + discounts * learner.critic(next_obs).amax(1)
+    errors = targets - learner.critic(obs)[torch.arange(len(obs)), actions.long()]
+    size_outputs([learner.critic, learner.target_critic], learner.optimizer, errors, discounts)
 
 
-def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
-    torch.manual_seed(config.seed)
-    torch.set_num_threads(1)  # more threads only slow such small networks down
-    policy = make_policy(env, config, state)
-    rng, steps = np.random.default_rng([config.seed, policy.steps]), policy.steps
-    learner, replay = Learner(policy, config), ReplayBuffer(config.buffer_size)
-    while steps < config.steps:  # an iteration is one episode
-        progress = steps / config.steps
-        epsilon = max(config.epsilon, 1 - 5 * progress)
-        # With a constant α, it would keep forgetting what it had learned.
-        learner.optimizer.param_groups[0]["lr"] = config.step_size * (1 - progress)
-        obs = np.array(env.reset(seed=int(rng.integers(2**31)))[0])
-        start_q = learner.critic(tensor(obs)).max().item()  # for the log
-        rewards, terminated, truncated = [], False, False
-        while not (terminated or truncated):
-            with torch.no_grad():
-                action = explore(learner.critic(tensor(obs)), epsilon, rng)
-            next_obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
-            rewards.append(np.array(reward).item())
-            check_finite(next_obs, rewards[-1])  # now, since the next update may draw this step
-            require(len(rewards) <= 100_000, ENDLESS)
-            replay.add(obs, action, rewards[-1], next_obs, terminated)
-            obs = np.array(next_obs)  # a copy, since an env may reuse its array
-            steps += 1
-
-            if replay.added >= config.warmup and steps % config.update_every == 0:
-                learner.update(replay.sample(config.minibatch, rng))
-
-        policy.steps, policy.episodes = steps, policy.episodes + 1
-        row = {"steps": steps, "episodes": policy.episodes, "train_return": sum(rewards)}
-        # What Q promised at the start, beside the discounted return that followed.
-        start_return = np.dot(rewards, config.gamma ** np.arange(len(rewards)))
-        row |= {"epsilon": epsilon, "start_q": start_q, "start_return": start_return}
-        yield row | learner.log, deepcopy(policy)  # a copy, which stays as it is from now on
+def output_layer(network: nn.Module) -> nn.Linear:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
 
 
-# The algorithm ends here. The checks follow.
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+def critic_adam(critics: Any, step_size: float) -> torch.optim.Optimizer:
+    """Adam, with a learning rate of its own for the output layers. `fused` is just quicker."""
+    last = [weights for critic in critics for weights in output_layer(critic).parameters()]
+    rest = [weights for x in critics for weights in x.parameters() if weights not in set(last)]
+    groups = [{"params": rest, "initial_lr": step_size}, {"params": last, "initial_lr": step_size}]
+    return torch.optim.Adam(groups, step_size, fused=True)
+
+
+@torch.no_grad()
+def size_outputs(critics: list, optimizer: Any, errors: Tensor, discounts: Tensor) -> None:
+    """Start Q at the task's mean value, and let its output move as far as the returns vary.
+
+    Adam moves a weight by about α a step. So Q would otherwise spend thousands of updates on
+    reaching -300, say, and until then would not tell one action from another.
+    """
+    shift, spread = level_and_spread(errors.cpu().numpy(), discounts.cpu().numpy())
+    for critic in critics:
+        if output_layer(critic).bias is not None:
+            output_layer(critic).bias.add_(shift)
+    optimizer.param_groups[-1]["lr"] *= spread
+    optimizer.param_groups[-1]["initial_lr"] *= spread
+
+
+def level_and_spread(errors: Array, discounts: Array) -> tuple[float, float]:
+    """What to add to every Q so that the errors y - Q average 0, and their spread, at least 1."""
+    # Adding c to Q adds discount × c to y, so it takes (1 - discount) c off an error.
+    shift = errors.mean() / max(1 - discounts.mean(), 0.001)
+    return float(shift), max(1.0, float(np.std(errors - (1 - discounts) * shift)))
+
+
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        finite = np.isfinite(obs).all() and abs(reward) < np.inf
+        require(finite, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -250,18 +318,21 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "step_size tau update_every minibatch buffer_size hidden"
+    check_ranges(config, sizes, from_zero="warmup layers", up_to_one="gamma tau epsilon")
+    require(config.steps > config.warmup, "steps must be above warmup, or nothing is learned")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
@@ -279,13 +350,55 @@ def check_spaces(env: gym.Env) -> None:
     require(bounded or isinstance(acts, Discrete), f"{acts} is not a bounded Box: {advice}")
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "dqn"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {
+    "Acrobot": dict(steps=40_000, eval_episodes=20),
+    # With slower targets and older data, some seeds learn to hover and never land.
+    "LunarLander": dict(
+        steps=180_000,
+        step_size=0.002,
+        tau=0.2,
+        epsilon=0.2,
+        update_every=4,
+        minibatch=128,
+        buffer_size=30_000,
+        hidden=128,
+        layer_norm=False,
+        eval_every=10_000,
+        eval_episodes=20,
+    ),
+}
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -295,153 +408,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

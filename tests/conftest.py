@@ -44,6 +44,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # make_env adds the current folder
     yield
     assert not {"torch", "tensorflow"} <= set(sys.modules)
 

@@ -19,7 +19,7 @@ ANY_TASK = [name for name in PATHS if name not in OWN_TASKS]
 SMALL = dict(workers=1, pool="thread", epochs=2, warmup=30, hidden=8, minibatch=16, pairs=4)
 SMALL |= dict(steps=120, eval_episodes=2, buffer_size=1000)
 OWN = {
-    "ppo": dict(batch_steps=50),
+    "ppo": dict(batch_steps=50, num_envs=1),
     "cem": dict(population=8),
     "erl": dict(population=4),
     "td3": dict(update_every=4),

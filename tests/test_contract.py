@@ -1,5 +1,7 @@
 """What every script promises. What lies wholly in copied code is in test_utils.py, once."""
 
+import ast
+import builtins
 import json
 import re
 import sys
@@ -16,6 +18,7 @@ import toy_envs
 from helpers import PATHS, close, read_log, source
 from quick import ANY_TASK, BOX_ONLY, DISCRETE_ONLY, NUMPY, history, last_policy, quick, task_for
 from runfolder.saved import open_run
+from runfolder.scripts import code_of
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 COLUMNS = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
@@ -28,6 +31,10 @@ def script(request):
 
 def on(names):
     return pytest.mark.parametrize("script", list(names), indirect=True)
+
+
+def functions(name):
+    return [x for x in ast.parse(source(name)).body if isinstance(x, ast.FunctionDef)]
 
 
 def observations(env):
@@ -44,8 +51,37 @@ def test_copies_are_equal_and_nothing_is_imported_from_here(name):
     )
     imported = re.findall(r'(?m)(?:^ *import |^ *from |import_module\(")(\w+)', text)
     assert not {*imported} & {*PATHS, "extras", "tools"}
-    assert re.search(r"(?m)^ENDLESS = .*$", text)[0] in source("ars")
     assert '"mujoco<4.3"' in text or "[mujoco]" not in text
+
+
+def test_todays_scripts_are_known_to_the_tools_by_their_hashes():
+    assert sync.with_todays_hashes() == sync.released(), "run python tools/sync.py"
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_the_algorithm_comes_first(name):
+    algorithm, rest = source(name).partition(sync.BEGIN)[0].split("\n# The algorithm ends here")
+    assert re.findall(r"(?m)^(?:def|class) (\w+)", algorithm)[-1] == "train"
+    for later in ["class Policy", "def make_policy", "\nPRESETS", "def check_settings"]:
+        assert later in rest and later not in algorithm
+    assert "require(" not in algorithm and algorithm.count("Guarded(") == 1
+    assert ("ThreadPoolExecutor(" in algorithm) == ("    workers: int" in algorithm)
+    assert not re.search(r"zip\(\*|\| dict\(|\w\[\w+\]\(\)|fields\(self\)\[", algorithm + rest)
+    assert not re.search(r"(?m)^(from|import) (joblib|ray)", source(name))
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_an_equation_can_be_pasted_alone(name):
+    equations = [x for x in functions(name) if (ast.get_docstring(x) or "").startswith("Eq")]
+    for equation in equations:
+        names = [x for x in ast.walk(equation) if isinstance(x, ast.Name)]
+        known = {x.arg for x in ast.walk(equation) if isinstance(x, ast.arg)}
+        known |= {x.name for x in ast.walk(equation) if isinstance(x, ast.alias)}
+        known |= {x.id for x in names if isinstance(x.ctx, ast.Store)}
+        assert {x.id for x in names} <= {"np", "torch", "tf", *vars(builtins), *known}, (
+            equation.name
+        )
+    assert equations
 
 
 @on(PATHS)
@@ -78,7 +114,8 @@ def test_a_run_is_whole_loads_and_resumes(script, capfd):
     printed = capfd.readouterr()
     assert not printed.err and "Score: " in printed.out and "watch.py" in printed.out
     settings = json.loads((folder / "config.json").read_text(), parse_constant=pytest.fail)
-    assert settings.keys() == {"script", "file", *vars(config)}
+    assert settings.keys() == {"script", "file", "code", *vars(config)}
+    assert settings["code"] == code_of(PATHS[script.NAME])
     assert (folder / "progress.csv").read_text().split("\n")[0].split(",")[:6] == COLUMNS
     assert json.loads((folder / "score.json").read_text()).keys() == {"mean", "std", "episodes"}
     before, checkpoint = read_log(folder), np.load(folder / "checkpoint.npz", allow_pickle=False)
@@ -87,9 +124,10 @@ def test_a_run_is_whole_loads_and_resumes(script, capfd):
     env = script.make_env(config)
     policy = script.load_policy(folder)
     assert all(policy(obs) in env.action_space for obs in observations(env.env))
-    if script.NAME in ANY_TASK:  # played again, it earns the best evaluation
-        again = script.evaluate(env, policy, [config.seed, 0, 1], config.eval_episodes)
-        close(again["eval_return"].mean(), checkpoint["best_return"], 1e-9)
+    samples = "best_samples" in checkpoint
+    if script.NAME in ANY_TASK:  # played again, it earns the score
+        again = script.evaluate(env, policy, script.starts(config, 2, 20))["eval_return"]
+        close(again.mean(), json.loads((folder / "score.json").read_text())["mean"], 0.1 * samples)
 
     files = {path: path.read_bytes() for path in folder.iterdir()}
     run, steps = open_run(folder), int(before[-1]["steps"]) + config.steps
@@ -181,16 +219,14 @@ def test_actions_are_valid_and_a_batch_is_never_misread(script):
         _, policy = next(script.train(env, quick(script)))
         assert policy(env.reset()[0]) in env.action_space
         for rows in [4, 7, 8]:
-            with pytest.raises(Exception):  # noqa: B017 (any error, and no action)
+            with pytest.raises(ValueError, match="one observation at a time"):
                 policy(np.zeros((rows, 7), np.float32))
 
 
 @on(["ars", "reinforce", "td3"])  # the others have copies of these
 def test_outputs_cover_a_lopsided_box_and_round_in_an_integer_one(script):
     def action(space, *output):
-        return script.to_env(
-            space, (script.tensor if script.NAME == "reinforce" else np.array)(output)
-        )
+        return script.to_env(space, np.array(output))
 
     for output, expected in [(0, [450, 1]), (0.1, [495, 1.2]), (-1, [0, -1]), (7, [900, 3])]:
         close(action(toy_envs.Lopsided.action_space, output, output), expected, 1e-4)
@@ -209,7 +245,7 @@ def test_a_discrete_action_that_starts_at_minus_one_is_learned_and_loaded(script
 @pytest.mark.parametrize("name", [name for name in ANY_TASK if name != "ppo"])  # PPO cuts batches
 def test_an_endless_episode_stops_training(name):
     text, cell = source(name).partition(sync.BEGIN)[0], {"__name__": "__main__"}
-    exec(re.sub(r"100_000(, ENDLESS)", r"20\1", text), cell)
+    exec(text.replace("limit: float = 100_000", "limit: float = 20"), cell)
     env = task_for(import_module(name))(length=10**9)
     with pytest.raises(ValueError, match="max_episode_steps"):
         next(cell["train"](env, quick(import_module(name))))

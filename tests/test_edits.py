@@ -39,8 +39,6 @@ def test_a_new_setting_may_be_zero_or_negative_if_its_default_is():
     script = edited("ars", ("    out: str | None", new + "    out: str | None"))
     assert (script.run(quick(script)) / "score.json").exists()
     assert script.Config(log_std_init=-3.0, delay=2, cap=5.0).log_std_init == -3
-    with pytest.raises(ValueError, match="delay must be 0 or more"):
-        script.Config(delay=-1)
 
 
 @pytest.mark.parametrize("name", ["hill_climbing", "ars", "openai_es", "cem"])

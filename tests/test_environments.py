@@ -31,11 +31,23 @@ def test_a_harmless_habit_changes_nothing(quirk):
     assert read_log(run("Quirk-v0", quirk=quirk)) == read_log(run("Follow-v0"))
 
 
-@pytest.mark.parametrize("quirk", ["wrong size", "bare reset", "mission"])
-def test_an_observation_that_does_not_fit_stops_the_run(quirk):
-    with pytest.raises((ValueError, NotImplementedError), match="shape|unpack|^$"):
+@pytest.mark.parametrize(
+    ("quirk", "message"),
+    [
+        ("wrong size", r"cannot reshape array of size 2 into shape \(1,\)"),
+        ("bare reset", "not enough values to unpack"),
+    ],
+)
+def test_an_observation_that_does_not_fit_stops_the_run(quirk, message):
+    with pytest.raises(ValueError, match=message):
         run("Quirk-v0", quirk=quirk)
     assert not Path("runs").exists()
+
+
+def test_a_space_that_cannot_be_flattened_stops_the_run():
+    with pytest.raises(NotImplementedError) as stop:  # Gymnasium's own, which has no text
+        run("Quirk-v0", quirk="mission")
+    assert stop.traceback[-1].name == "is_np_flattenable" and not Path("runs").exists()
 
 
 @pytest.mark.parametrize(

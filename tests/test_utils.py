@@ -26,6 +26,14 @@ posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 undrawn = pytest.mark.usefixtures("no_pictures")
 
 
+class Idle:
+    def reset(self):
+        pass
+
+    def __call__(self, obs):
+        return np.float32([0])
+
+
 @pytest.fixture
 def refusal(monkeypatch, capsys):
     """What the command line says when it stops, which it must do without a traceback."""
@@ -63,7 +71,7 @@ def test_the_score_is_the_best_policys_and_not_the_lasts():
     assert max(evaluations) > evaluations[-1]
     policies = [policy for _, policy in ars.train(ars.make_env(config), config)]
     best = policies[np.argmax(evaluations)]
-    returns = ars.evaluate(ars.make_env(config), best, [0, 0, 2], 20)["eval_return"]
+    returns = ars.evaluate(ars.make_env(config), best, ars.starts(config, 2, 20))["eval_return"]
     expected = {"mean": returns.mean(), "std": returns.std(), "episodes": 20}
     assert json.loads((folder / "score.json").read_text()) == expected
 
@@ -74,14 +82,14 @@ def test_a_goal_stops_the_run():
 
 
 def test_evaluation_does_not_favour_short_episodes():
-    returns = ars.evaluate(toy_envs.Coin(), lambda _: np.float32([0]), [0], 300)["eval_return"]
+    returns = ars.evaluate(toy_envs.Coin(), Idle(), range(300))["eval_return"]
     assert abs(returns.mean() - 50.5) < 9
 
 
 def test_an_endless_evaluation_names_the_flag():
     env = toy_envs.Endless(step=lambda _: (toy_envs.ONE, 0.0, False, False, {}))
     with pytest.raises(ValueError, match="""--env-kwargs '{"max_episode_steps": 1000}'"""):
-        ars.evaluate(env, lambda _: 0, [0], 1)
+        ars.evaluate(env, Idle(), [0])
 
 
 @pytest.mark.parametrize(
@@ -92,6 +100,7 @@ def test_an_endless_evaluation_names_the_flag():
         ("--env Hopper-v2", "gymnasium-robotics"),
         ("--env Pendulum-v0", "Pendulum-v1"),
         ("--env no_such_file:Mine-v0", "no_such_file"),
+        ("--env ./my_env:Mine-v0", "as in my_env:Mine-v0"),
         ("--env-kwargs {g:1}", "env_kwargs"),
         ("--steps 0", "steps"),
         ("--directions 2 --top 3", "top"),
@@ -116,8 +125,7 @@ def test_an_out_that_is_a_file_or_a_run(refusal):
 
 def test_ray_not_installed(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "ray.util.joblib", raising=False)
-    assert "ray" in refusal("--env", "Toy-v0", "--pool", "ray")
+    assert "ray" in refusal("--env", "Toy-v0", "--pool", "ray", "--workers", "2")
 
 
 @pytest.mark.parametrize(
@@ -168,6 +176,7 @@ def test_nan_blames_the_environment_and_keeps_the_last_iteration(fault):
     assert not Path("run").exists()  # so the same command can be run again
     attempt(after=200)
     assert np.load("run/checkpoint.npz")["steps"] == 160 and not Path("run/score.json").exists()
+    assert "returned NaN" in Path("run/error.txt").read_text()
     assert np.isfinite(ars.load_policy("run")(np.ones(1))).all()
 
 
@@ -186,6 +195,31 @@ def test_a_full_disk_leaves_the_checkpoint_whole(monkeypatch):
         ars.run(quick(ars, steps=500, out="run"))
     run = open_run(Path("run"))
     assert read_log(resume.resume(run, run.config)) == read_log(ars.run(quick(ars, steps=500)))
+
+
+@undrawn
+def test_a_checkpoint_that_cannot_be_replaced_for_a_moment_stops_nothing(monkeypatch):
+    expected, move, calls = ars.run(quick(ars, steps=400)), Path.replace, []
+
+    def refuse_once(draft, path):
+        calls.append(path)
+        if len(calls) == 2:
+            raise PermissionError("the file is open in another program")
+        move(draft, path)
+
+    monkeypatch.setattr(Path, "replace", refuse_once)
+    folders = [expected, ars.run(quick(ars, steps=400))]
+    np.testing.assert_equal(*(dict(np.load(x / "checkpoint.npz")) for x in folders))
+
+
+@undrawn
+def test_the_lines_name_the_folder_first_and_show_both_returns(capsys):
+    (row,) = read_log(folder := ars.run(quick(ars, steps=1)))
+    training, evaluation = float(row["train_return"]), float(row["eval_return"])
+    assert capsys.readouterr().out.splitlines()[:2] == [
+        f"Writing to {folder}",
+        f"80 steps: training {training:.2f}, evaluation {evaluation:.2f}",
+    ]
 
 
 @posix
@@ -273,7 +307,7 @@ def test_a_pasted_script_trains_on_a_task_from_another_cell(monkeypatch):
 @undrawn
 def test_a_students_columns_stay_under_their_names():
     def with_columns(columns):
-        script = edited("ars", ('{"spread": shifted.std()}', columns))
+        script = edited("ars", ('row["spread"] = shifted.std()', f"row |= {columns}"))
         return script.run(quick(script, steps=240))
 
     rows = read_log(

@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -52,6 +52,19 @@ def read_rows(run: SavedRun) -> list[dict]:
     return rows
 
 
+def saving_from(script: Any, rows: int) -> AbstractContextManager:
+    """No checkpoint fits the log until all its old rows are copied, so none is saved before."""
+    if not hasattr(script, "StatCollector"):  # a student's copy may write its folder another way
+        return nullcontext()
+    save = script.StatCollector.save
+
+    def save_if_whole(stats: list) -> None:
+        if len(stats) >= rows:
+            save(stats)
+
+    return patch.object(script.StatCollector, "save", save_if_whole)
+
+
 def resume(run: SavedRun, config: Any) -> Path:
     """The script's own `run`, with a `train` that first gives the old rows again."""
     script, train, old_rows = run.script, run.script.train, read_rows(run)
@@ -71,13 +84,13 @@ def resume(run: SavedRun, config: Any) -> Path:
             for row, policy in chain(first, iterations):
                 yield {"seconds": round(time.monotonic() - start, 3)} | row, policy
 
-    with patch.object(script, "train", carry_on):
+    with patch.object(script, "train", carry_on), saving_from(script, len(old_rows)):
         return script.run(config)
 
 
 def check(run: SavedRun, config: Any, script_file: str | None) -> None:
     done, name = int(run.latest["steps"]), run.script.NAME
-    if run.ignored or (run.file != name and not script_file):
+    if run.ignored or (run.file != name and not (script_file or run.code)):
         sys.exit(f"Stopped: give --script, with the copy of {name}.py that trained {run.folder}")
     if config.env == bounded.ID:
         sys.exit("Stopped: its actions have no bounds, so it can be watched but not trained")

@@ -10,20 +10,22 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
 sys.path.append(str(Path(__file__).resolve().parent))  # where its parts are, also once installed
 
-from runfolder.saved import SavedRun, blame, open_run
+from runfolder.saved import FORMAT, SavedRun, blame, open_run
 
-COPIED = ["*.csv", "*.png", "score.json", "source.txt"]
+COPIED = ["*.csv", "*.png", "score.json", "source.txt", "error.txt"]
 
 
 def write(run: SavedRun, folder: Path) -> None:
-    names = {"script": run.script.NAME, "file": run.file}
+    names = {"script": run.script.NAME, "file": run.file} | ({"code": run.code} if run.code else {})
     text = json.dumps(names | vars(run.config) | {"out": None}, indent=2)
     folder.mkdir()
     (folder / "config.json").write_text(text.replace('"goal": Infinity', '"goal": 1e999'))
     best = {f"best_{name}": x for name, x in (run.best | {"return": run.best_return}).items()}
-    run.script.save(folder, run.latest | best)
+    np.savez(folder / "checkpoint.npz", format_version=FORMAT, **run.latest, **best)
     for pattern in COPIED:
         for path in run.folder.glob(pattern):
             shutil.copyfile(path, folder / path.name)

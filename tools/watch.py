@@ -111,7 +111,10 @@ def watch(run: SavedRun, args: argparse.Namespace) -> None:
         returns = [play(env, policy, seeds[0], record, first if args.plot else None)]
         returns += [play(env, policy, each, record) for each in seeds[1:]]
     count = f"{episodes} fresh episode{'s' * (episodes > 1)}"
-    print(f"Score: {np.mean(returns):.2f} on {count}, standard deviation {np.std(returns):.2f}")
+    how = ", sampling its actions" if getattr(policy, "samples", False) else ""
+    print(
+        f"Score: {np.mean(returns):.2f} on {count}, standard deviation {np.std(returns):.2f}{how}"
+    )
     if args.plot:
         title = f"{run.file} on {run.config.env.rpartition(':')[2]}: return {returns[0]:.1f}"
         with blame(f"cannot write {args.plot}"):
@@ -159,7 +162,7 @@ def main() -> None:
         choose_offscreen_renderer()
     run = open_run(args.run, args.script)
     name = run.script.NAME
-    if run.file != name and not args.script:
+    if run.file != name and not (args.script or run.code):
         print(f"Playing with {name}.py. If {run.file}.py changed the policy, give it as --script.")
     if run.ignored:
         print(f"Ignoring settings that this script does not have: {', '.join(run.ignored)}")

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -13,15 +14,18 @@ import pytest
 import resume
 import upgrade
 from comparison.runs import read_runs
-from helpers import ROOT, close, edited, read_log, source
-from quick import OWN_TASKS, quick
+from helpers import ROOT, close, edited, read_log, source, spy
+from quick import NUMPY, OWN_TASKS, quick
 from runfolder import bounded
 from runfolder.saved import open_run
 
 import ars
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
-FORMAT_1 = sorted([*ROOT.glob("tests/stored/format_1/*/"), *ROOT.glob("tests/stored/format_1_first/*/")])
+FORMAT_1 = sorted(
+    [*ROOT.glob("tests/stored/format_1/*/"), *ROOT.glob("tests/stored/format_1_first/*/")]
+)
+FORMAT_2, STATES = sorted(ROOT.glob("tests/stored/format_2/*/")), ROOT / "tests/stored/states"
 NO_CHECKPOINT = sorted(
     [*ROOT.glob("tests/stored/no_checkpoint/*/"), *ROOT.glob("tests/stored/no_checkpoint_first/*/")]
 )
@@ -81,7 +85,7 @@ def test_semicolons_decimal_commas_and_a_line_cut_by_a_full_disk(run, tool):
 
 
 def test_a_students_column_keeps_its_capitals(tool):
-    edit = '"spread":', '"Spread":'
+    edit = '"spread"', '"Spread"'
     Path("edited.py").write_text(source("ars", [edit]), encoding="utf-8")
     script = edited("ars", edit)
     tool(
@@ -149,7 +153,7 @@ def test_an_edited_copy_is_resumed_with_that_copy(tool):
     Path("edited.py").write_text(source("ars", [edit]), encoding="utf-8")
     script = edited("ars", edit)
     script.run(quick(script, out="run"))
-    with pytest.raises(SystemExit, match="give --script"):
+    with pytest.raises(SystemExit, match="Give --script"):
         tool(resume, "run", "--steps", 400)
     tool(resume, "run", "--steps", 400, "--script", "edited.py", "--out", "more")
     assert read_log("more") == read_log(script.run(quick(script, steps=400)))
@@ -164,6 +168,80 @@ def stored_actions(folder, env):
     return [(obs, json.loads((folder.parent / "actions.json").read_text())[folder.name])]
 
 
+def assert_resumes(folder, tool):
+    old = read_log(folder)
+    tool(resume, folder, "--steps", int(old[-1]["steps"]) + 1, "--out", "more")
+    *kept, added = read_log("more")
+    assert [{name: row[name] for name in old[0]} for row in kept] == old
+    assert int(added["steps"]) > int(old[-1]["steps"])
+
+
+@pytest.mark.parametrize("folder", FORMAT_2, ids=named)
+def test_a_format_2_run_and_a_saved_state_give_the_same_actions(folder, tool):
+    before, script = contents(folder), import_module(folder.name.partition("-")[0])
+    run, state = open_run(folder), dict(np.load(STATES / f"{folder.name}.npz"))
+    saved = script.make_policy(script.make_env(run.config), run.config, state)
+    np.testing.assert_equal(saved.state(), state)
+    for policy, path in [
+        (script.load_policy(folder), folder / "actions.json"),
+        (saved, STATES / f"{folder.name}.json"),
+    ]:
+        for pair in json.loads(path.read_text()):
+            obs = pair["obs"]
+            close(policy(obs if np.isscalar(obs) else np.array(obs)), pair["action"], 1e-5)
+    assert getattr(run.config, "eval_actions", "greedy") == "greedy"
+    assert_resumes(folder, tool)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", NUMPY)
+def test_a_numpy_script_learns_the_weights_that_it_did_in_format_2(name):
+    run = open_run(ROOT / "tests/stored/format_2" / name)
+    *_, (_, policy) = run.script.train(run.script.make_env(run.config), run.config)
+    assert policy.state().keys() == run.latest.keys()
+    for key, value in policy.state().items():
+        np.testing.assert_allclose(value, run.latest[key], 1e-7, 1e-9)  # other CPUs round otherwise
+
+
+def test_a_copy_from_the_last_release_resumes_its_own_run(tool):
+    shutil.copy(ROOT / "tests/stored/scripts/ppo.py.txt", "my_ppo.py")
+    folder = ROOT / "tests/stored/format_2/ppo"
+    tool(resume, folder, "--steps", 300, "--script", "my_ppo.py", "--out", "more")
+    assert read_log("more")[:-1] == read_log(folder)
+
+
+def test_a_whole_number_that_was_saved_with_a_point(run, tool):
+    text = (run / "config.json").read_text()
+    (run / "config.json").write_text(text.replace('"seed": 0', '"seed": 0.0'))
+    tool(resume, run, "--steps", 700, "--out", "more")
+    assert read_log("more") == read_log(ars.run(quick(ars, steps=700)))
+    (run / "config.json").write_text(text.replace('"seed": 0', '"seed": 0.5'))
+    with pytest.raises(SystemExit, match="seed in .* must be whole"):
+        tool(resume, run, "--steps", 700)
+
+
+def test_a_task_that_only_a_notebook_registered_gets_a_remedy(run):
+    text = (run / "config.json").read_text()
+    (run / "config.json").write_text(text.replace("toy_envs:Aim-v0", "InACell-v0"))
+    with pytest.raises(SystemExit, match='"my_env:InACell-v0"'):
+        open_run(run)
+
+
+def test_no_checkpoint_is_saved_until_the_old_rows_are_copied(run, monkeypatch):
+    run = open_run(run)
+    add, saves = run.script.StatCollector.add, spy(monkeypatch, run.script.StatCollector, "save")
+
+    def interrupted(stats, row, state):
+        add(stats, row, state)
+        if len(stats) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(run.script.StatCollector, "add", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        resume.resume(run, replace(run.config, steps=700, out="more"))
+    assert not saves and not Path("more/checkpoint.npz").exists()
+
+
 @pytest.mark.parametrize("folder", FORMAT_1, ids=named)
 def test_a_format_1_run_is_upgraded_compared_and_resumed(folder, tool):
     before, script = contents(folder), import_module(folder.name.partition("-")[0])
@@ -176,11 +254,9 @@ def test_a_format_1_run_is_upgraded_compared_and_resumed(folder, tool):
     runs, damaged = read_runs([folder])
     assert len(runs) == 1 and not damaged and read_log("new") == read_log(folder)
 
-    old = read_log(folder)
-    tool(resume, folder, "--steps", int(old[-1]["steps"]) + 1, "--out", "more")
-    *kept, added = read_log("more")
-    assert [{name: row[name] for name in old[0]} for row in kept] == old
-    assert int(added["steps"]) > int(old[-1]["steps"]) and contents(folder) == before
+    if folder.parent.name == "format_1":  # the others add no kind of state
+        assert_resumes(folder, tool)
+    assert contents(folder) == before
 
 
 @pytest.mark.parametrize("name", ["reinforce", "ppo", "erl", "erl-layer-norm", "ddpg_quadcopter"])

@@ -50,7 +50,9 @@ def short_run(env, **kwargs):
     )
 
 
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/stored/format_1_first/*/")), ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/stored/format_1_first/*/")), ids=lambda x: x.name
+)
 def test_scores_each_scripts_old_run(folder, command):
     assert "on 2 fresh episodes" in command(folder, "--episodes", 2)
 
@@ -97,7 +99,9 @@ def test_gif(env):
 
 def test_gif_of_a_task_that_flags_set(command, monkeypatch):
     monkeypatch.setattr(watch, "GIF_SECONDS", 0.5)
-    assert "Wrote a.gif" in command(ROOT / "tests/stored/format_1_first/merl_rovers", "--gif", "a.gif")
+    assert "Wrote a.gif" in command(
+        ROOT / "tests/stored/format_1_first/merl_rovers", "--gif", "a.gif"
+    )
     with Image.open("a.gif") as gif:
         assert gif.n_frames > 1
 

@@ -71,6 +71,8 @@ def play(
     env: Any, policy: Callable, seed: int | None, show: Callable, note: Callable | None = None
 ) -> float:
     """One episode's return. `show` comes before each step, with its number, and `note` after."""
+    if hasattr(policy, "reset"):  # which clears any memory
+        policy.reset()
     obs, _ = env.reset(seed=seed)
     total, steps, terminated, truncated = 0.0, 0, False, False
     while not (terminated or truncated):

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from runfolder import bounded
 from runfolder.migrations import MIGRATIONS
-from runfolder.scripts import SHIPPED, import_file, script_path
+from runfolder.scripts import SHIPPED, code_of, import_file, released, script_path
 from runfolder.settings import IMPLIED
 
 FORMAT = 2
@@ -25,6 +25,7 @@ class SavedRun:
     folder: Path
     script: Any  # the module
     file: str  # the name of the file that trained it
+    code: str | None  # and its hash, which older runs and notebooks' runs lack
     config: Any
     latest: dict  # a state
     best: dict  # another, which had the highest evaluation
@@ -46,7 +47,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
         name, _ = settings["script"].strip(), settings["env"].strip()
     if name.startswith("minimal/"):
         sys.exit(f"Stopped: {name} saved no policy, so {folder} can only be compared")
-    return IMPLIED.get(name, {}) | settings
+    return settings
 
 
 def read_checkpoint(folder: Path) -> tuple[int, dict, dict, float]:
@@ -61,10 +62,22 @@ def read_checkpoint(folder: Path) -> tuple[int, dict, dict, float]:
     return version, arrays, arrays | best, best_return
 
 
-def find_script(name: str, file: str | None) -> Any:
+def check_code(name: str, code: str | None, file: str | None) -> None:
+    """A run is never played with other code in silence. Any release stands in for another."""
+    today, releases = code_of(script_path(file or name)), released().get(name, [])
+    if code in (None, today) or (code in releases and today in releases):
+        return
+    if not file:
+        edited = "an edited copy trained this run" if today in releases else "it has been edited"
+        sys.exit(f"Stopped: {name}.py is not the code that trained, since {edited}. Give --script")
+    print(f"Note: {file} is not the code that trained this run. It is used, as you asked.")
+
+
+def find_script(name: str, code: str | None, file: str | None) -> Any:
     """Runs get swapped, so a run's name for its script is only ever looked up among ours."""
     if not file and name not in SHIPPED:
         sys.exit(f"Stopped: {name} is not a shipped script. Give its file with --script")
+    check_code(name, code, file)
     script = import_file(script_path(file or name))
     if not hasattr(script, "make_env"):
         sys.exit(f"Stopped: {file} does not have today's utils section. See CHANGELOG.md")
@@ -106,7 +119,7 @@ def check_fit(run: SavedRun) -> None:
         obs, _ = env.reset(seed=0)
         task = f"{run.script.NAME} on {run.config.env}"
         with blame(f"{run.folder / 'checkpoint.npz'} does not fit {task} (try --script)"):
-            if odd := expected.keys() ^ run.latest.keys():
+            if odd := (expected.keys() ^ run.latest.keys()) - {"samples"}:
                 raise ValueError(f"they differ in {', '.join(sorted(odd)[:3])}")
             run.script.make_policy(env, run.config, run.best)(obs)
 
@@ -116,9 +129,16 @@ def open_run(folder: Path, script_file: str | None = None) -> SavedRun:
     version, latest, best, best_return = read_checkpoint(folder)
     name = settings.pop("script")
     file = str(settings.pop("file", name))
-    script = find_script(name, script_file)
+    code = settings.pop("code", None)
+    script = find_script(name, code, script_file)
     known = {field.name for field in fields(script.Config)}
     ignored = [key for key in settings if key not in {*known, "resume"}]
+    settings = IMPLIED.get(name, {}) | settings
+    for field in fields(script.Config):  # an editor may have written 0 as 0.0
+        if field.type is int and isinstance(x := settings.get(field.name), float):
+            if not x.is_integer():
+                sys.exit(f"Stopped: {field.name} in {folder / 'config.json'} must be whole")
+            settings[field.name] = int(x)
     with blame(f"cannot use {folder / 'config.json'}"):
         if version == 1 and settings.get("warmup", 0) >= settings["steps"]:
             settings["steps"] = settings["warmup"] + 1  # format 1 allowed a run that never learned
@@ -126,10 +146,16 @@ def open_run(folder: Path, script_file: str | None = None) -> SavedRun:
     refuse_code_in(folder, config.env)
     if config.env == bounded.ID:
         refuse_code_in(folder, str(json.loads(config.env_kwargs).get("task")))
-    run = SavedRun(folder, script, file, config, latest, best, best_return, ignored)
+    run = SavedRun(folder, script, file, code, config, latest, best, best_return, ignored)
     try:
         run = migrate(run) if version == 1 else run
         check_fit(run)
+    except gym.error.UnregisteredEnv as error:
+        sys.exit(
+            f"Stopped: cannot make {config.env}: {error}\n"
+            "If a notebook or a program registered this task, put that code in my_env.py in the "
+            f'current folder, and set "env" in config.json to "my_env:{config.env.split(":")[-1]}".'
+        )
     except (gym.error.Error, ImportError) as error:
         sys.exit(f"Stopped: cannot make {config.env}: {error}")
     return run

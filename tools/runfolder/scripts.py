@@ -1,6 +1,8 @@
 """Find a shipped script by its name, and import a script from its file."""
 
+import hashlib
 import importlib.util
+import json
 import os
 import sys
 from pathlib import Path
@@ -13,6 +15,17 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 SEVEN = ["hill_climbing", "ars", "openai_es", "reinforce", "ppo", "ddpg_quadcopter", "erl"]
 SHIPPED = {name: ROOT / f"{name}.py" for name in SEVEN}
 SHIPPED |= {path.stem: path for path in sorted(EXTRAS.glob("*.py"))}
+RELEASED = Path(__file__).with_name("released.json")
+
+
+def code_of(path: Path) -> str:
+    """The hash that a script writes into config.json. Its line endings make no difference."""
+    return hashlib.sha256(path.read_text("utf-8-sig", "replace").encode()).hexdigest()[:16]
+
+
+def released() -> dict[str, list[str]]:
+    """For each shipped script, the hash of every unedited version. tools/sync.py keeps it up."""
+    return json.loads(RELEASED.read_bytes())
 
 
 def script_path(name: str) -> Path:
@@ -26,6 +39,8 @@ def script_path(name: str) -> Path:
 def import_file(path: Path) -> Any:
     """The script as a module. Worker processes cannot import it, and so are sent its code."""
     sys.path += [str(ROOT), str(EXTRAS)]  # for an id such as ddpg_quadcopter:Quadcopter-v0
+    if path.resolve() not in SHIPPED.values():  # its own imports, as if it were run
+        sys.path.insert(0, str(path.resolve().parent))
     spec: Any = importlib.util.spec_from_file_location(f"script.{path.stem}", path)
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module  # dataclasses looks its module up
