@@ -1,6 +1,7 @@
 """The manual's commands parse, and what it names exists."""
 
 import argparse
+import json
 import re
 import shlex
 import shutil
@@ -94,7 +95,8 @@ def test_the_benchmark_scores_a_row_as_compare_does_and_leaves_no_seed_out(monke
     monkeypatch.setattr(results, "RUNS", tmp_path)
     for seed, folder in list(results.block("toy").items())[::2]:
         scoring.measure(row, seed, folder)
-    assert read(folder / "benchmark.json") == read(folder / "score.json")
+    scores = [json.loads(read(folder / name)) for name in ["benchmark.json", "score.json"]]
+    assert scores[0].pop("seconds") > 0 and scores[0] == scores[1]
     assert results.cells("toy")[1:7] == ["20", "3.0", "3.0", "3", "1/1", "15"]
 
 

@@ -73,7 +73,8 @@ def cells(name: str) -> list[str]:
     budget = short(runs[0].budget) + (f" or {row.goal:g}" if np.isfinite(row.goal) else "")
     costs = np.median([cost_to_threshold(row, run) for run in runs], axis=0)
     results = [middle, worst, f"{row.threshold:g}", f"{solved}/{len(means)}"]
-    return [task, budget, *results, *map(short, costs)]
+    whole = np.median([score["seconds"] for score in scores])
+    return [task, budget, *results, *map(short, costs), short(whole)]
 
 
 def overview(page: str) -> str:

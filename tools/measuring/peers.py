@@ -7,6 +7,7 @@ from typing import Any
 import sb3_contrib
 import stable_baselines3 as sb3
 import torch
+from stable_baselines3.common.env_util import make_vec_env
 
 
 def rate(algorithm: str, amount: int) -> float:
@@ -19,6 +20,9 @@ def rate(algorithm: str, amount: int) -> float:
         model = sb3_contrib.ARS("LinearPolicy", "Swimmer-v4", n_delta=8, n_top=4, seed=100)
     elif algorithm == "ppo":
         model = sb3.PPO("MlpPolicy", "Hopper-v4", n_steps=2048, batch_size=64, n_epochs=10, **small)
+    elif algorithm == "ppo-16":
+        envs = make_vec_env("Hopper-v4", 16)
+        model = sb3.PPO("MlpPolicy", envs, n_steps=128, batch_size=256, n_epochs=10, **small)
     elif algorithm == "dqn":
         # As in ours, the target follows at each update, and ε falls for a fifth of the run.
         same = {"train_freq": 4, "target_update_interval": 4, "tau": 0.02}
@@ -36,7 +40,6 @@ def rate(algorithm: str, amount: int) -> float:
     pool = {}
     if algorithm == "ars-async":
         from sb3_contrib.common.vec_env import AsyncEval
-        from stable_baselines3.common.env_util import make_vec_env
 
         makers: Any = [lambda: make_vec_env("Swimmer-v4")] * 2
         pool["async_eval"] = AsyncEval(makers, model.policy)

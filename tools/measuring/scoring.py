@@ -17,7 +17,6 @@ from typing import Any
 from unittest.mock import patch
 
 import tyro
-from joblib.externals.loky import get_reusable_executor
 from measuring.rows import HOVER, LAKE, LANDING, PENDULUM, ROVERS, TAKEOFF, Row
 from runfolder.scripts import EXTRAS, ROOT
 
@@ -65,17 +64,17 @@ def measure(row: Row, seed: int, folder: Path) -> str:
     if row.env == LANDING:
         register_landing()
     shutil.rmtree(folder, ignore_errors=True)  # what an interrupted benchmark left
-    config, start = replace(config_of(row), seed=seed, out=str(folder)), time.process_time()
+    config = replace(config_of(row), seed=seed, out=str(folder))
     # On one core, the log counts CPU seconds, which other work on the machine hardly changes.
     alone = getattr(config, "workers", 1) == 1
     clock = SimpleNamespace(**vars(time) | {"monotonic": time.process_time}) if alone else time
+    start = clock.monotonic()
     with patch.object(script, "time", clock), redirect_stdout(io.StringIO()):
         script.run(config)
-    if not alone:  # or this process, as it exits, waits five minutes for its idle workers
-        get_reusable_executor().shutdown()
+    seconds = clock.monotonic() - start
     score = json.loads((folder / "score.json").read_text())
     if row.env in EPISODES:
         with script.make_env(config) as env:
             score = play(env.env, script.load_policy(folder), EPISODES[row.env], seed)
-    (folder / "benchmark.json").write_text(json.dumps(score))
-    return f"{folder.name}: {score['mean']:.3f} in {time.process_time() - start:.0f} CPU seconds"
+    (folder / "benchmark.json").write_text(json.dumps(score | {"seconds": seconds}))
+    return f"{folder.name}: {score['mean']:.3f} in {seconds:.0f} seconds"

@@ -17,7 +17,8 @@ HOPPER = {"env": "Hopper-v4", "steps": 10_240, "batch_steps": 2048, "minibatch":
 HOGWILD = {"env": "CartPole-v1", "steps": 100_000, "eval_every": 100_000, "eval_episodes": 1}
 REPLAY = {"hidden": 64, "minibatch": 128, "warmup": 1000, "eval_every": 10**6, "eval_episodes": 1}
 OURS: dict[str, tuple[str, dict[str, Any]]] = {
-    "ppo": ("ppo", HOPPER | {"eval_episodes": 1}),
+    "ppo": ("ppo", HOPPER | {"num_envs": 1, "eval_episodes": 1}),
+    "ppo-16": ("ppo", HOPPER | dict(num_envs=16, steps=24_576, minibatch=256, eval_episodes=1)),
     "ddpg": ("ddpg_quadcopter", REPLAY | {"env": "Pendulum-v1", "steps": 12_000}),
     "dqn": ("dqn", REPLAY | dict(steps=9000, update_every=4, double=False, layer_norm=False)),
     "td3": ("td3", REPLAY | {"env": "Pendulum-v1", "steps": 2600}),
@@ -33,11 +34,13 @@ for body, settings in {"swimmer": SWIMMER, "humanoid": HUMANOID}.items():
 # The steps that each peer is timed on.
 PEERS = {"sb3-ars": 16_000, "sb3-ars-async": 24_000, "sb3-ppo": 6144, "sb3-ddpg": 1000}
 PEERS |= {"sb3-td3": 1000, "sb3-td3-steps": 1000, "sb3-dqn": 6000, "sb3-sac": 600}
+PEERS |= {"sb3-ppo-16": 20_480}
 PAIRS = {
     "speed-ars-one": ("one-swimmer", "sb3-ars"),
     "speed-ars-thread": ("threads-swimmer", "sb3-ars-async"),
     "speed-ars-process": ("processes-swimmer", "sb3-ars-async"),
     "speed-ppo": ("ppo", "sb3-ppo"),
+    "speed-ppo-16": ("ppo-16", "sb3-ppo-16"),
     "speed-dqn": ("dqn", "sb3-dqn"),
     "speed-ddpg": ("ddpg", "sb3-ddpg"),
     "speed-td3": ("td3", "sb3-td3-steps"),
