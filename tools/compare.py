@@ -52,7 +52,7 @@ def _arguments() -> argparse.Namespace:
     column = "a column, or A,B for several in one panel; default: eval_return"
     parser.add_argument("--y", type=_columns, action="append", help=column)
     parser.add_argument("--smooth", type=int, default=1, metavar="N", help="average the last N")
-    parser.add_argument("--band", choices=["quartiles", "std"], default="quartiles")
+    parser.add_argument("--band", choices=["quartiles", "range", "std"], default="quartiles")
     parser.add_argument("--each-seed", action="store_true", help="thin lines in place of the band")
     colors = "a colour for each group, in the table's order"
     parser.add_argument("--colors", "--colours", type=_colors, metavar="A,B", help=colors)
@@ -121,7 +121,9 @@ def main() -> None:
         sys.exit(f"Stopped: --colors has {len(args.colors)}, and there are {len(labels)} groups")
     for run in runs:
         if run.diverged:
-            print(f"{run.folder} diverged: {run.diverged} ends in NaN or infinity", file=sys.stderr)
+            print(f"{run.folder} diverged: {run.diverged}", file=sys.stderr)
+        elif run.failed:
+            print(f"{run.folder} failed: {run.failed}", file=sys.stderr)
     print(table(groups, args.threshold, args.y[0][0], args.smooth))
     try:
         if args.out:

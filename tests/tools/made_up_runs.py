@@ -32,6 +32,14 @@ def make_run(name, evaluations, score=None, **settings):
     return folder
 
 
+def stop(folder, error=None):
+    """As an exception leaves a run. The last release wrote no error.txt."""
+    (folder / "curve.png").touch()
+    (folder / "checkpoint.npz").touch()
+    if error:
+        (folder / "error.txt").write_text(ascii(error))
+
+
 def write_columns(folder, **columns):
     """Replace the log by one with these columns, and no count of episodes."""
     lines = [",".join(["iteration", "seconds", "steps", *columns])]

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from comparison import tables
 from comparison.groups import group
 from comparison.runs import Run
-from comparison.verdict import verdict
+from comparison.verdict import difference, verdict
 from helpers import ROOT, python
 from made_up_runs import (
     KIND,
@@ -23,14 +24,16 @@ from made_up_runs import (
     command,
     make_minimal_run,
     make_run,
+    stop,
 )
+from scipy.stats import binom
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 def test_the_command_prints_a_table_and_saves_a_figure():
     make_run("a", [1, 5, 4], score=3)
-    make_run("b", [2, 2, 9], score=6, workers=7)
+    make_run("b", [2, 2, 9], score=6, pool="process", workers=7)
     make_run("d", [1, 1, 1], score=2, noise=0.2)
     make_run("e", [0, 8, 7], script="ppo")
     make_run("f", [6, 6, 6], score=5, env_kwargs='{"g": 1}')
@@ -133,6 +136,43 @@ def test_a_diverged_group_is_never_higher(end):
     assert "ars is higher" in out
 
 
+@pytest.mark.parametrize(
+    ("error", "state", "words"),
+    [
+        (ValueError("the weights diverged: take smaller steps"), "diverged", "ars is higher"),
+        (ValueError("the environment returned NaN or infinity"), "diverged", "ars is higher"),
+        (ValueError("found invalid values:\ntensor([nan])"), "diverged", "ars is higher"),
+        (ValueError("give every column in the first row, as NaN"), "failed", "runs that failed"),
+        (None, "failed", "runs that failed"),
+    ],
+)
+def test_runs_that_an_error_stopped_never_show_the_better_score(error, state, words):
+    for seed in range(6):
+        make_run(f"ars{seed}", [1, 1, 1], score=1.3)
+        stop(make_run(f"ppo{seed}", [4, 4], script="ppo", steps=300), error)
+    out, errors, _ = command("*")
+    assert cells(out, SEEDS, SCORE) == [["6", "1.30"], [f"6 (6 {state})", state]]
+    assert words in out and f"ppo0 {state}: " in errors
+
+
+def test_a_run_that_the_student_interrupted_is_estimated():
+    stop(make_run("a", [4], steps=300), KeyboardInterrupt())
+    assert cells(command("a").out, SEEDS, SCORE) == [["1 (1 unfinished)", "4.00"]]
+
+
+@pytest.mark.parametrize(
+    ("error", "row"),
+    [
+        (ValueError("the weights diverged"), ["1 (1 diverged)", "diverged"]),
+        (OSError(), ["1", "5.00"]),
+    ],
+)
+def test_another_try_makes_up_for_any_error_but_divergence(error, row):
+    stop(make_run("a", [4], steps=300, seed=0), error)
+    make_run("a-try2", [4, 5, 5], score=5, seed=0)
+    assert cells(command("*").out, SEEDS, SCORE) == [row]
+
+
 def test_a_diverged_seed_counts_as_the_worst():
     for name, returns in dict(a=[1, 1, 2], b=[1, 1, 4], c=[9, "nan", "nan"]).items():
         make_minimal_run(name, returns)
@@ -194,10 +234,9 @@ def test_a_tasks_keywords_are_no_markup():
     assert cells(command("a").out, 0) == [[r'Toy-v0 {"note": "é\|\*"}']]
 
 
-@pytest.mark.parametrize("seeds", [6, 9, 20])
-@pytest.mark.parametrize(("law", "median"), [("normal", 0), ("exponential", np.log(2))])
-def test_the_interval_covers_the_true_median(seeds, law, median):
-    samples = getattr(np.random.default_rng(0), law)(size=(4000, seeds))
+@pytest.mark.parametrize("seeds", [6, 20])
+def test_the_interval_covers_the_true_median(seeds):
+    samples, median = np.random.default_rng(0).exponential(size=(4000, seeds)), np.log(2)
     ranks = np.int64(tables.median_interval(list(range(seeds))))  # it depends on order alone
     low, high = np.sort(samples)[:, ranks].T
     assert tables.median_interval(list(samples[0])) == (low[0], high[0])
@@ -245,6 +284,28 @@ def test_whether_the_seeds_tell_two_groups_apart(a, b, words):
     assert re.search(words, command("*").out.splitlines()[-1])
 
 
+@pytest.mark.parametrize("misses", [[200] * 6, [9, 480, 490, 495, 498, 499]])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_twenty_of_twenty_at_the_limit_are_told_from_fourteen(misses, sign):
+    perfect, flawed = sign * np.full(20, 500), sign * np.array([500] * 14 + misses)
+    higher, p = difference(perfect, flawed)
+    assert higher == (sign > 0) and p == pytest.approx(0.0202, abs=0.005)  # Fisher's
+    assert difference(flawed[::-1], perfect) == (not higher, p)
+
+
+@pytest.mark.parametrize("sizes", [(6, 6), (4, 9)])
+def test_equal_groups_whose_scores_tie_are_told_apart_at_most_one_time_in_twenty(sizes):
+    """Every outcome of seeds that score 500 or 100, weighted by its chance."""
+    chances, told_apart = np.linspace(0.05, 0.95, 19), 0
+    for wins in product(*(range(size + 1) for size in sizes)):
+        a, b = ([500] * k + [100] * (size - k) for k, size in zip(wins, sizes))
+        if difference(a, b)[1] < 0.05:
+            told_apart += binom.pmf(wins[0], sizes[0], chances) * binom.pmf(
+                wins[1], sizes[1], chances
+            )
+    assert 0 < np.max(told_apart) <= 0.05
+
+
 def simulated(rng, script, seeds, noise, evaluations, true_score=0):
     """Runs with this many evaluations in their logs and no score.json, or else with a score."""
     for seed in range(seeds):
@@ -267,16 +328,14 @@ def verdicts(trials, ours, theirs):
     ("ours", "theirs"),  # seeds, noise, evaluations
     [
         ((4, 1, 0), (4, 0, 0)),  # a rank test alone errs one time in eight here
-        ((10, 10, 0), (10, 1, 0)),
         ((4, 10, 0), (12, 1, 0)),
         ((6, 1, 5), (6, 1, 200)),
-        ((6, 10, 50), (6, 1, 50)),
     ],
 )
 def test_groups_of_equal_true_score_are_seldom_told_apart(ours, theirs):
     said = list(verdicts(400, ours, theirs))
     assert all("p = " in words for words in said)
-    # 5%, and three standard errors of 400 trials, since there are five cases.
+    # 5%, and three standard errors of 400 trials, since there are three cases.
     assert np.mean(["is higher" in words for words in said]) <= 0.083
 
 

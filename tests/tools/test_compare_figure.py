@@ -83,6 +83,16 @@ def test_any_columns_smoothed_with_a_mean_and_deviation():
     assert_allclose(kl.lines[0].get_ydata(), [-1, -1.5, -2.5])
 
 
+def test_a_band_from_the_lowest_seed_to_the_highest():
+    for name, evaluations in dict(a=[0, 9], b=[1, 2], c=[7, 4]).items():
+        make_run(name, evaluations)
+    (axes,) = drawn("*", "--band", "range")
+    corners = np.unique(axes.collections[0].get_paths()[0].vertices, axis=0)
+    assert_allclose(corners, [[100, 0], [100, 7], [200, 2], [200, 9]])
+    assert_allclose(axes.lines[0].get_ydata(), [1, 4])
+    assert axes.get_ylabel().endswith("(median, lowest to highest)")
+
+
 def test_forty_groups_have_a_legend_that_fits():
     for i in range(40):
         make_run(f"run{i}", [1, 2, i], noise=i / 7, a_setting_with_a_long_name=i)

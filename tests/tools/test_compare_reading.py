@@ -14,14 +14,17 @@ from made_up_runs import (
     KIND,
     SCORE,
     SEEDS,
+    SPREAD,
     STEPS,
     attempt,
     cells,
     command,
     make_minimal_run,
     make_run,
+    stop,
     write_columns,
 )
+from runfolder.scripts import released
 from runfolder.settings import IMPLIED
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -60,6 +63,79 @@ def test_files_of_one_name_go_by_their_folders():
         folder = make_run(name, [1], seed=0, file="my")
         (folder / "source.txt").write_text(f"/home/{name}/my.py\n")
     assert cells(command("*").out, 1) == [["alice/my.py"], ["bob/my.py"]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "groups"),
+    [
+        (dict(script="ppo"), 2),
+        (dict(script="ppo", pool="max"), 2),
+        (dict(script="ars", pool="thread"), 1),
+        (dict(script="multipoint", join_share=1.0), 1),
+        (dict(script="multipoint", join_share=0.5), 2),
+        (dict(script="async_reinforce", pool="process"), 2),
+    ],
+)
+def test_workers_make_groups_unless_they_change_only_the_speed(settings, groups):
+    for workers in [1, 4]:
+        make_run(f"run{workers}", [1], workers=workers, **settings)
+    words = [" workers=1", " workers=4"] if groups == 2 else [""]
+    assert cells(command("*").out, 1) == [[settings["script"] + x] for x in words]
+
+
+def test_each_version_of_a_script_is_a_group_and_every_release_is_the_original():
+    codes = dict(a="bb" * 8, b=released()["ars"][0], c=released()["ars"][-1], d=None, e="aa" * 8)
+    for time, (name, code) in enumerate(codes.items()):
+        os.utime(make_run(name, [1], code=code) / "progress.csv", (time, time))
+    make_run("f", [1])
+    make_run("g", [1], script="ppo", code="cc" * 8)
+    out = command("*").out
+    rows = [["ars code=bbbbbb", "1"], ["ars code=original", "4"], ["ars code=aaaaaa", "1"]]
+    assert cells(out, 1, SEEDS) == [*rows, ["ppo", "1"]]
+    assert "Oldest runs first: code=bbbbbb, code=original, code=aaaaaa." in out
+
+
+def test_a_finished_run_of_other_code_replaces_nothing():
+    make_run("a", [9], steps=200, seed=0, code="aa" * 8)
+    make_run("b", [9, 9], score=1, seed=0, code="bb" * 8)
+    assert cells(command("*").out, SEEDS) == [["1 (1 unfinished)"], ["1"]]
+
+
+def test_runs_started_by_hand_are_split_at_the_last_edit_of_the_environment():
+    Path("my_env.py").write_text("raise SystemExit('compare imports nothing')")
+    os.utime("my_env.py", (20, 20))
+    for name, time in dict(ars1=10, ars2=11, ars3=30, ppo1=31).items():
+        folder = make_run(name, [1], script=name[:3], env="my_env:Mine-v0")
+        os.utime(folder / "config.json", (time, time))
+    assert cells(command("ars*", "ppo*").out, 1, SEEDS) == [
+        ["ars env_code=before-edit", "2"],
+        ["ars env_code=after-edit", "1"],
+        ["ppo env_code=after-edit", "1"],
+    ]
+    assert cells(command("ars1", "ars2").out, 1) == [["ars"]]
+
+
+@pytest.mark.parametrize("rows", [None, 0, 1, 2])
+def test_what_an_interrupted_resume_left_is_no_seed(rows):
+    stop(make_run("old", [1, 2], steps=300, seed=0), KeyboardInterrupt())
+    Path("old/source.txt").write_text("/home/alice/ars.py")
+    make_run("leftover", [1, 2][: rows or 0], steps=900, seed=0)
+    if rows is None:
+        Path("leftover/progress.csv").unlink()
+    out, errors, _ = command("*")
+    assert cells(out, SEEDS, STEPS) == [["1 (1 unfinished)", "200"]]
+    assert "Skipped leftover: " in errors
+
+
+def test_a_seed_that_diverged_before_its_first_new_row_is_counted():
+    make_run("a-seed0", [1, 1], score=1, seed=0)
+    stop(make_run("a-seed1", [9], steps=200, seed=1))
+    for name in ["a-seed1-try2", "a-seed2", "b-seed0"]:
+        Path(name).mkdir()
+        Path(name, "error.txt").write_text("ValueError: the weights diverged")
+    out, errors, _ = command("*", "--out", "figure.svg", "--threshold", 1)
+    assert cells(out, SEEDS, SPREAD) == [["3 (2 diverged)", "diverged to 1.00"]]
+    assert "Skipped b-seed0: it diverged before its first row" in errors
 
 
 @pytest.mark.parametrize("script", IMPLIED)
@@ -167,6 +243,7 @@ def test_a_log_that_a_spreadsheet_saved_reads_the_same(text):
         ("score.json", '{"mean": true}', "mean is true"),
         ("score.json", '{"std": 1}', "it has no mean"),
         ("score.json", "[1]", "JSON object"),
+        ("code.json", '{"env_imports": 1}', "code.json: it does not hold the hashes"),
     ],
 )
 def test_an_unreadable_file_is_named_and_the_rest_are_compared(file, content, cause):

@@ -1,7 +1,21 @@
-"""Spot a log whose numbers turned into NaN or infinity."""
+"""Spot a run whose numbers turned into NaN or infinity."""
+
+import re
+from pathlib import Path
 
 import numpy as np
 from comparison.logs import RETURNS, Cells
+
+
+def read_error(folder: Path) -> str:
+    """The exception that stopped a run, or "" if it left none."""
+    path = folder / "error.txt"
+    return path.read_text("utf-8-sig", "replace").strip() if path.is_file() else ""
+
+
+def means_divergence(error: str) -> bool:
+    """Our own messages, and torch's or an environment's. "Give it as NaN" is about a column."""
+    return bool(re.search(r"(?i)\bdiverged\b|(?<!\bas )\bnan\b|^FloatingPointError", error))
 
 
 def dies_out(steps: np.ndarray, values: np.ndarray) -> bool:

@@ -20,6 +20,7 @@ from matplotlib.transforms import ScaledTranslation
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes and markers serve grey.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9"]
 DASHES, MARKERS = ["-", "--", "-.", ":"], "os^DvPX*h"
+BANDS = {"quartiles": ", quartiles", "range": ", lowest to highest", "std": " ± sd"}
 FAINT: Any = {"alpha": 0.35, "linewidth": 0.9}
 THIN: Any = {"alpha": 0.6, "linewidth": 0.7, "zorder": 1.5}
 CROSS: Any = {"marker": "x", "markersize": 10, "markeredgewidth": 2, "linestyle": ""}
@@ -28,12 +29,13 @@ CROSS: Any = {"marker": "x", "markersize": 10, "markeredgewidth": 2, "linestyle"
 @dataclass(frozen=True)
 class Style:
     smooth: int = 1
-    band: str = "quartiles"  # or "std"
+    band: str = "quartiles"  # or "range", or "std"
     each_seed: bool = False  # a thin line for each seed, in place of the band
     colors: list[str] | None = None
 
     def __str__(self) -> str:
-        line, band = ("mean", " ± sd") if self.band == "std" else ("median", ", quartiles")
+        line = "mean" if self.band == "std" else "median"
+        band = BANDS[self.band]
         words = line + (", each seed" if self.each_seed else band)
         return words + f"; smoothed over {self.smooth}" * (self.smooth > 1)
 
@@ -58,6 +60,8 @@ def line_and_band(values: np.ndarray, band: str) -> np.ndarray:
         return np.zeros((3, 0))
     if band == "quartiles":
         return np.nanpercentile(values, [25, 50, 75], axis=0)
+    if band == "range":
+        return np.nanpercentile(values, [0, 50, 100], axis=0)
     mean, std = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
     return np.array([mean - std, mean, mean + std])
 
@@ -77,8 +81,11 @@ def _draw_group(
     low, middle, high = line_and_band(values, style.band)
     whole = np.isfinite(values).all(axis=0).sum()  # the points that every seed reached
     diverged = [run for run in runs if run.diverged]
-    count = f"n={len(values)}" if len(grid) else "not logged"
+    failed = [run for run in runs if run.failed and not run.diverged]
+    undrawn = [run for run in diverged if not len(run.curve(x, y)[0])]  # they are seeds too
+    count = f"n={len(values) + len(undrawn)}" if len(grid) else "not logged"
     count += f", {len(diverged)} diverged" * bool(diverged)
+    count += f", {len(failed)} failed" * bool(failed)
     marks: Any = {"label": f"{label} ({count})", "markevery": 0.15 if whole > 1 else 1}
     (line,) = axes.plot(grid[:whole], middle[:whole], markersize=5, **marks, **look)
     color = look["color"]

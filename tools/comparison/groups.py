@@ -30,19 +30,31 @@ def _label(run: Run, namesakes: list[Run], show: list[str], panels: str | None) 
     words = [f"({script})"] if len(kin) < len(namesakes) else []
     if len({config["env"] for config in kin if ":" in config["env"]}) > 1:
         words.append(f"env={run.config['env']}")  # one id, from different files
+    settings = run.settings
     for name in dict.fromkeys(name for config in kin for name in config):
-        if name in run.settings and name not in {"script", "env", "env_kwargs", "seed", panels}:
+        if name in settings and name not in {"script", "env", "env_kwargs", "seed", panels}:
             differs = name != "file" and any(x.get(name) != run.config[name] for x in kin)
             if differs or name in show:
                 words.append(f"{name}={run.config[name]}")
     return words
 
 
-def _one_try_a_seed(runs: list[Run]) -> list[Run]:
-    """Of several tries of a seed, the scored one, or else the furthest, or else the latest."""
+def _code_label(run: Run, namesakes: list[Run], on_task: list[Run]) -> list[str]:
+    """Its versions, where another run has others. An edited task matters across scripts too."""
+    kin = [other for other in namesakes if other.config["script"] == run.config["script"]]
+    same_module = [other for other in on_task if len({run.module, other.module} - {""}) < 2]
+    words = []
+    for name, others in {"code": kin, "env_code": same_module}.items():
+        if len({other.versions[name] for other in others}) > 1:
+            words.append(f"{name}={run.versions[name]}")
+    return words
 
-    def progress(run: Run) -> tuple[bool, int]:
-        return run.fresh_score is not None, run.steps
+
+def _one_try_a_seed(runs: list[Run]) -> list[Run]:
+    """Of several tries of a seed: one that diverged, or else the scored, furthest or latest."""
+
+    def progress(run: Run) -> tuple[bool, bool, int]:
+        return bool(run.diverged), run.fresh_score is not None, run.steps
 
     tries = defaultdict(list)
     for run in runs:
@@ -54,7 +66,7 @@ def _one_try_a_seed(runs: list[Run]) -> list[Run]:
             if run is not best:
                 note = f"Skipped {run.folder}: another try of seed {seed}, as is {best.folder}"
                 if progress(run) == progress(best) and run.score != best.score:
-                    note += ". Their scores differ: if their code did, give each file its own name"
+                    note += ". Their scores differ: if you edited the environment, use the sweep"
                 print(note, file=sys.stderr)
     return kept
 
@@ -70,7 +82,9 @@ def group(runs: list[Run], show: list[str], panels: str | None = None) -> Groups
     groups: Groups = defaultdict(lambda: defaultdict(list))
     for run, task, name in named:
         namesakes = [other for other, *key in named if key == [task, name]]
-        label = " ".join([name, *_label(run, namesakes, show, panels)])
+        on_task = [other for other, other_task, _ in named if other_task == task]
+        words = _label(run, namesakes, show, panels) + _code_label(run, namesakes, on_task)
+        label = " ".join([name, *words])
         panel = f"{task}, {panels}={run.config.get(panels, 'unset')}" if panels else task
         groups[panel][label].append(run)
     for labelled in groups.values():

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from comparison.divergence import divergence
-from comparison.logs import RETURNS, numbers, read_cells
+from comparison.divergence import divergence, means_divergence, read_error
+from comparison.logs import COUNTERS, RETURNS, numbers, read_cells
+from comparison.pools import has_pool, workers_race
+from comparison.versions import RECORD, Versions, read_versions, side_of_last_edit
 from runfolder.settings import IMPLIED
 
-# These say where a run goes and how fast, and change no result.
-IGNORED = {"pool", "workers", "device", "out", "resume"}
+IGNORED = {"device", "out", "resume", "code"}  # "code" is in Run.versions
 FRESH = "fresh episodes"
 
 
@@ -25,9 +27,21 @@ class Run:
     config: dict[str, Any]
     log: dict[str, np.ndarray]  # NaN where a cell is empty
     fresh_score: float | None = None  # the mean in score.json
-    diverged: str = ""  # what ends in NaN or infinity, if anything does
+    diverged: str = ""  # the sign of it, if its numbers became NaN or infinity
     source: str = ""  # the path of the student's file, if a sweep noted it
     saved: float = 0  # when the log was last written
+    failed: str = ""  # the error that stopped it, other than Ctrl-C
+    recorded: Versions = Versions()
+    env_date: str = ""  # stands in for a record of the environment's code
+
+    @property
+    def module(self) -> str:
+        return self.config["env"].rpartition(":")[0]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        env_code = self.recorded.env_code or self.env_date or "unrecorded"
+        return {"code": self.recorded.code or "original", "env_code": env_code}
 
     @property
     def task(self) -> str:
@@ -37,7 +51,10 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self.config.items() if name not in IGNORED}
+        """Those that can change its result."""
+        only_speed = has_pool(self.config) and not workers_race(self.config)
+        ignored = IGNORED | {"pool", "workers"} if only_speed else IGNORED
+        return {name: value for name, value in self.config.items() if name not in ignored}
 
     @property
     def steps(self) -> int:
@@ -61,7 +78,13 @@ class Run:
     @property
     def finished(self) -> bool:
         """Older runs have no score.json, so their logs must tell."""
+        if self.failed:
+            return False
         return self.fresh_score is not None or self.steps >= self.budget or self.met_goal
+
+    @property
+    def sound(self) -> bool:
+        return not (self.diverged or self.failed)
 
     @property
     def _estimated_from(self) -> str:
@@ -71,7 +94,7 @@ class Run:
     @property
     def score(self) -> float:
         """The mean in score.json, or else of the log's last tenth. A maximum would be luck."""
-        if self.diverged:
+        if not self.sound:
             return -math.inf  # the worst: leaving it out would flatter its group
         if self.fresh_score is not None:
             return self.fresh_score
@@ -126,15 +149,21 @@ def read_score(path: Path) -> float | None:
     return float(score["mean"])
 
 
+class NotBegun(ValueError):
+    """A run was stopped, or is still going, before it had anything to show."""
+
+
 def _with_log(run: Run, text: str) -> Run:
     cells = read_cells(text)
     log = numbers(cells)
     if run.fresh_score is None:
-        if not any(np.isfinite(log.get(name, [])).any() for name in RETURNS):
-            raise ValueError("it has no finished episode yet")
+        if run.sound and not any(np.isfinite(log.get(name, [])).any() for name in RETURNS):
+            raise NotBegun("it has no finished episode yet")
     elif not math.isfinite(run.fresh_score):
-        return replace(run, log=log, diverged="its score")
-    return replace(run, log=log, diverged=divergence(cells, log, run.config["script"]))
+        return replace(run, log=log, diverged="its score is NaN or infinity")
+    if column := divergence(cells, log, run.config["script"]):
+        return replace(run, log=log, diverged=f"{column} ends in NaN or infinity")
+    return replace(run, log=log)
 
 
 def _with_whole_rows(run: Run, text: str) -> Run:
@@ -147,48 +176,125 @@ def _with_whole_rows(run: Run, text: str) -> Run:
     return _with_log(run, text.rpartition("\n")[0])
 
 
-def superseded(run: Run, other: Run) -> bool:
-    """Whether `other` finished what `run` began, or carried it on, perhaps to a new budget."""
-    if run.finished or other.source not in ("", run.source):
-        return False
-    if other.finished and other.source == run.source and other.settings == run.settings:
-        return True
+def _with_error(run: Run) -> Run:
+    error = read_error(run.folder)
+    if run.fresh_score is not None or error.startswith("KeyboardInterrupt"):
+        return run
+    return replace(run, failed=error, diverged=error if means_divergence(error) else "")
+
+
+def _read_log(run: Run) -> Run:
+    path = run.folder / "progress.csv"
+    text = path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
+    saved_anything = run.fresh_score is not None or (run.folder / "checkpoint.npz").exists()
+    try:
+        run = _with_whole_rows(replace(run, saved=path.stat().st_mtime), text)
+    except (OSError, ValueError):
+        if not saved_anything and text.count("\n") < 2:
+            raise NotBegun("it has no whole row yet") from None
+        raise
+    # The curve is drawn on the way out, so this run was not killed, and is not still going.
+    stopped = not run.finished and (run.folder / "curve.png").exists()
+    if stopped and not read_error(run.folder):
+        return replace(run, failed="it stopped with no error.txt, so NaN may be the cause")
+    return run
+
+
+def _same_log(run: Run, other: Run) -> bool:
+    """Whether one log began as a copy of the other, as the time in its first row shows."""
+    notes = [(run.source, other.source), (run.recorded.env_code, other.recorded.env_code)]
+    for ours, theirs in notes:
+        if ours and theirs and ours != theirs:  # a run that was resumed by hand has neither
+            return False
     limits = {"steps": None, "goal": None}
-    # Only a copy of the log has the same time in its first row.
-    same_start = all(run.log[name][0] == other.log[name][0] for name in ["steps", "seconds"])
-    return (
-        same_start and other.steps > run.steps and other.settings | limits == run.settings | limits
-    )
+    if run.recorded.code != other.recorded.code or run.settings | limits != other.settings | limits:
+        return False
+    return all(run.log[name][0] == other.log[name][0] for name in ["steps", "seconds"])
+
+
+def superseded(run: Run, other: Run) -> bool:
+    """Whether `other` finished what `run` began, or has more of the same log.
+
+    A diverged run stays: trying again until a seed gets through would flatter its group.
+    """
+    if run.finished or run.diverged:
+        return False
+    same_code = other.source == run.source and other.versions == run.versions
+    if other.finished and same_code and other.settings == run.settings:
+        return True
+    # A resume saves no checkpoint until it has copied all the old rows.
+    ours, theirs = [(x.steps, (x.folder / "checkpoint.npz").exists()) for x in [run, other]]
+    return theirs > ours and _same_log(run, other)
+
+
+def _add_early_divergence(folder: Path, runs: list[Run]) -> None:
+    """A sweep's folder with only an error. The same sweep's other folders have its settings."""
+    pattern, error = r"(.*)-seed(\d+)(-try\d+)?", read_error(folder)
+    ours, kin = re.fullmatch(pattern, str(folder.resolve())), []
+    for run in runs:
+        theirs = re.fullmatch(pattern, str(run.folder.resolve()))
+        if ours and theirs and ours[1] == theirs[1]:
+            kin.append(run)
+    if not (ours and kin):
+        print(f"Skipped {folder}: it diverged before its first row: {error}", file=sys.stderr)
+    elif tries := [run for run in kin if run.config.get("seed") == int(ours[2])]:
+        furthest = max(tries, key=lambda run: run.steps)  # it diverged as soon as it was resumed
+        furthest.diverged = furthest.failed = error
+    else:
+        log = {name: np.full(1, 0 if name in COUNTERS else np.nan) for name in kin[0].log}
+        config = kin[0].config | {"seed": int(ours[2])}
+        run = replace(kin[0], folder=folder, config=config, log=log, fresh_score=None)
+        runs.append(replace(run, diverged=error, failed=error))
+
+
+def _read_folder(folder: Path) -> Run | None:
+    """The run, or None if the folder holds none. A ValueError names the file that is at fault."""
+    if not (path := folder / "config.json").is_file():
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+        if not (isinstance(config, dict) and {"script", "env", "steps"} <= {*config}):
+            return None
+        check_config(config)
+        for name, value in IMPLIED.get(config["script"], {}).items():
+            config.setdefault(name, value)
+        run = Run(folder, config, {})
+        path = folder / RECORD
+        run.recorded = read_versions(folder, config)
+        if not path.exists():
+            run.env_date = side_of_last_edit(folder, run.module)
+        if (path := folder / "source.txt").exists():
+            run.source = path.read_text(encoding="utf-8-sig").strip()
+        if (path := folder / "score.json").exists():
+            run.fresh_score = read_score(path)
+        path = folder / "progress.csv"
+        return _read_log(_with_error(run))
+    except NotBegun:
+        raise
+    except (OSError, ValueError, csv.Error) as error:
+        hint = "; save it as UTF-8" if isinstance(error, UnicodeError) else ""
+        cause = "not valid JSON: " if isinstance(error, json.JSONDecodeError) else ""
+        raise ValueError(f"{path}: {cause}{error}{hint}") from None
 
 
 def read_runs(folders: list[Path]) -> tuple[list[Run], bool]:
     """The readable runs, and whether any run was unreadable. Other paths are passed over."""
-    runs, damaged = [], False
+    runs, early, damaged = [], [], False
     for folder in {folder.resolve(): folder for folder in folders}.values():
-        if not (path := folder / "config.json").is_file():
-            print(f"Skipped {folder}: not a run folder", file=sys.stderr)
-            continue
         try:
-            config = json.loads(path.read_bytes())
-            if not (isinstance(config, dict) and {"script", "env", "steps"} <= {*config}):
+            if run := _read_folder(folder):
+                runs.append(run)
+            elif means_divergence(read_error(folder)):
+                early.append(folder)
+            else:
                 print(f"Skipped {folder}: not a run folder", file=sys.stderr)
-                continue
-            check_config(config)
-            for name, value in IMPLIED.get(config["script"], {}).items():
-                config.setdefault(name, value)
-            run = Run(folder, config, {})
-            if (path := folder / "source.txt").exists():
-                run.source = path.read_text(encoding="utf-8-sig").strip()
-            if (path := folder / "score.json").exists():
-                run.fresh_score = read_score(path)
-            path = folder / "progress.csv"
-            run.saved = path.stat().st_mtime
-            runs.append(_with_whole_rows(run, path.read_text("utf-8-sig", errors="replace")))
-        except (OSError, ValueError, csv.Error) as error:
-            hint = "; save it as UTF-8" if isinstance(error, UnicodeError) else ""
-            cause = "not valid JSON: " if isinstance(error, json.JSONDecodeError) else ""
-            print(f"Skipped {path}: {cause}{error}{hint}", file=sys.stderr)
+        except NotBegun as error:
+            print(f"Skipped {folder}: {error}", file=sys.stderr)
+        except ValueError as error:
+            print(f"Skipped {error}", file=sys.stderr)
             damaged = True
+    for folder in early:
+        _add_early_divergence(folder, runs)
     kept = []
     for run in runs:
         if later := next((other for other in runs if superseded(run, other)), None):

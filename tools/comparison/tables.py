@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
 
 import numpy as np
 from comparison.groups import Groups
@@ -45,25 +46,28 @@ def steps_to_reach(runs: list[Run], threshold: float, y: str, smooth: int) -> st
 
 
 def _seeds(runs: list[Run]) -> str:
-    sound = [run for run in runs if not run.diverged]
+    sound = [run for run in runs if run.sound]
     counts = {
         "unfinished": sum(not run.finished for run in sound),
         "stopped early": sum(run.stopped_early for run in sound),
-        "diverged": len(runs) - len(sound),
+        "diverged": sum(bool(run.diverged) for run in runs),
+        "failed": sum(not (run.sound or run.diverged) for run in runs),
     }
     marks = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
     return f"{len(runs)} ({marks})" if marks else f"{len(runs)}"
 
 
 def _kinds(runs: list[Run]) -> str:
-    kinds = Counter(run.score_kind for run in runs if not run.diverged)
+    kinds = Counter(run.score_kind for run in runs if run.sound)
     if len(kinds) > 1:
         return ", ".join(f"{kind} ({count})" for kind, count in kinds.most_common())
     return next(iter(kinds), "n/a")
 
 
-def _score(score: float) -> str:
-    return f"{score:.2f}" if score > -np.inf else "diverged"
+def _score(score: float, runs: list[Run]) -> str:
+    if score > -np.inf:
+        return f"{score:.2f}"
+    return "diverged" if any(run.diverged for run in runs) else "failed"
 
 
 def summary(runs: list[Run]) -> list[str]:
@@ -72,26 +76,45 @@ def summary(runs: list[Run]) -> list[str]:
     span = " to ".join(f"{n:,}" for n in sorted({min(steps), max(steps)}))
     scores = [run.score for run in runs]
     low, high = median_interval(scores) if _has_interval(runs) else (min(scores), max(scores))
-    spread = f"{_score(low)} to {_score(high)}" if len(runs) > 1 and high > -np.inf else "n/a"
-    return [_seeds(runs), span, _score(float(np.median(scores))), spread, _kinds(runs)]
+    spread = "n/a"
+    if len(runs) > 1 and high > -np.inf:
+        spread = f"{_score(low, runs)} to {_score(high, runs)}"
+    return [_seeds(runs), span, _score(float(np.median(scores)), runs), spread, _kinds(runs)]
+
+
+def _edits(labelled: dict[str, list[Run]]) -> list[str]:
+    """A hash does not say which version is the newer, so a note does."""
+    runs = sorted(chain(*labelled.values()), key=lambda run: run.saved)
+    words = {word for label in labelled for word in label.split()}
+    notes = []
+    for name, owner in {"code": "script's", "env_code": "environment's"}.items():
+        versions = dict.fromkeys(f"{name}={run.versions[name]}" for run in runs)
+        if len(shown := [word for word in versions if word in words]) > 1:
+            notes.append(f"the {owner} code differs. Oldest runs first: {', '.join(shown)}.")
+    return notes
 
 
 def _notes(groups: Groups) -> list[str]:
     rows = [runs for labelled in groups.values() for runs in labelled.values()]
-    estimated = [x for runs in rows for x in runs if x.score_kind != FRESH and not x.diverged]
+    estimated = [x for runs in rows for x in runs if x.score_kind != FRESH and x.sound]
     notes = []
     if estimated:
         notes.append("An older or unfinished run has no score.json, so its score is an estimate.")
     if any(run.stopped_early for run in estimated):
         notes.append("An estimate is too high if a lucky evaluation stopped the run early.")
+    if not all(run.sound for runs in rows for run in runs):
+        notes.append("A run that diverged or failed has no score, and counts as the worst.")
     if any(1 < len(runs) < ENOUGH for runs in rows):
         notes.append(
             f"A range is the lowest to the highest seed. A 95% interval takes {ENOUGH} seeds."
         )
     if any(len(runs) >= ENOUGH and not _has_interval(runs) for runs in rows):
         notes.append("For a 95% interval in place of a range, pip install scipy.")
-    rivals = {task: labelled for task, labelled in groups.items() if len(labelled) > 1}
-    return notes + [as_text(f"{task}: {verdict(labelled)}") for task, labelled in rivals.items()]
+    for task, labelled in groups.items():
+        notes += [as_text(f"{task}: {note}") for note in _edits(labelled)]
+        if len(labelled) > 1:
+            notes.append(as_text(f"{task}: {verdict(labelled)}"))
+    return notes
 
 
 def table(

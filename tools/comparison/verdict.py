@@ -8,28 +8,52 @@ import numpy as np
 from comparison.runs import Run
 
 FEWEST = 4  # three seeds beat three others by chance, one way or the other, one time in ten
+FEWEST_TO_COUNT = 6  # five noisy seeds all fall on one side of their median one time in sixteen
+
+
+def rank_test(a: list[float], b: list[float]) -> float:
+    """Mann and Whitney's p. SciPy's exact method assumes no ties, and shuffling does not."""
+    stats = import_module("scipy.stats")
+    tied = len({*a, *b}) < len(a) + len(b)
+    method = stats.PermutationMethod(rng=0) if tied else "exact"
+    first, second = sorted([sorted(a), sorted(b)])  # so that the folders' order changes nothing
+    return float(stats.mannwhitneyu(first, second, method=method).pvalue)
+
+
+def limit_test(higher: list[float], lower: list[float]) -> float:
+    """Fisher's p for how many seeds tie at the top score, or at the bottom, such as 500 or -200."""
+    stats, scores, p = import_module("scipy.stats"), higher + lower, 1.0
+    if min(len(higher), len(lower)) < FEWEST_TO_COUNT:
+        return p
+    for limit, more, fewer in [(max(scores), higher, lower), (min(scores), lower, higher)]:
+        agrees = more.count(limit) / len(more) > fewer.count(limit) / len(fewer)
+        if scores.count(limit) > 1 and agrees:
+            counts = [[x.count(limit), len(x) - x.count(limit)] for x in (more, fewer)]
+            p = min(p, float(stats.fisher_exact(counts).pvalue))
+    return p
 
 
 def difference(a: list[float], b: list[float]) -> tuple[bool, float]:
     """Whether `a` is the higher, and the p-value: the larger of two tests', so both must agree.
 
     Mann and Whitney's test errs when one group is much noisier, and Welch's when scores are skewed.
+    Where scores tie at a limit, one far seed can blind Welch's, and Fisher's may stand in for it.
     """
     stats = import_module("scipy.stats")
     # Means of one number differ in their last digits, and that is no gap.
     a, b = ([float(f"{score:.10g}") for score in scores] for scores in (a, b))
-    ranks = stats.mannwhitneyu(a, b, method="exact")
-    higher = bool(ranks.statistic > len(a) * len(b) / 2)
-    scores = np.array([*a, *b])
+    scores, ranks = np.array([*a, *b]), stats.rankdata([*a, *b])
+    higher = bool(ranks[: len(a)].mean() > ranks[len(a) :].mean())
     if not np.isfinite(scores).all():  # a diverged seed has a rank, but no number to average
-        scores = stats.rankdata(scores)
+        scores = ranks
     if np.ptp(scores) == 0:
         return False, 1.0
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of equal scores
         means = stats.ttest_ind(scores[: len(a)], scores[len(a) :], equal_var=False)
     if higher != (means.statistic > 0):
         return higher, 1.0
-    return higher, float(max(ranks.pvalue, means.pvalue))
+    at_limit = limit_test(a, b) if higher else limit_test(b, a)
+    return higher, max(rank_test(a, b), min(float(means.pvalue), at_limit))
 
 
 def obstacle(pair: dict[str, list[Run]]) -> str:
@@ -41,6 +65,8 @@ def obstacle(pair: dict[str, list[Run]]) -> str:
     # A diverged seed is the worst whatever its kind of score, and however far it got.
     sound = {label: [run for run in runs if not run.diverged] for label, runs in pair.items()}
     for label, runs in sound.items():
+        if any(run.failed for run in runs):
+            return f"{label} has runs that failed."
         if not all(run.finished for run in runs):
             return f"{label} has unfinished runs."
         if any(run.stopped_early for run in runs):
