@@ -45,7 +45,13 @@ def test_each_excerpt_equals_the_source(name):
         assert is_excerpt(excerpt, source(name)), excerpt
 
 
-def test_so_does_the_readmes():
+@each_lesson
+def test_the_page_says_where_a_reader_can_stop(name):
+    assert "The algorithm ends here" in " ".join(page(name).split())
+    assert "\n# The algorithm ends here" in source(name)
+
+
+def test_the_readmes_excerpt_equals_the_source():
     excerpts = blocks(PAGES[0].read_text(encoding="utf-8"), "python")
     assert any(is_excerpt(excerpt, source("ars")) for excerpt in excerpts)
 
@@ -53,7 +59,7 @@ def test_so_does_the_readmes():
 @each_lesson
 def test_each_number_is_one_equation_and_is_followed_by_its_function(name):
     text = page(name)
-    shown = re.findall(r'\\qquad \((\d)\)\n```\n\n```python\n[^"`]*"""Eq\. \((\d)\)', text)
+    shown = re.findall(r'\\qquad \((\d)\)\n```\n\n```python\n[^`]*?"""Eq\. \((\d)\)', text)
     functions = [x for x in ast.parse(source(name)).body if isinstance(x, ast.FunctionDef)]
     docstrings = "\n".join(ast.get_docstring(function) or "" for function in functions)
     numbers = set(re.findall(r"(?m)^Eq\. \((\d)\)", docstrings))
@@ -74,10 +80,10 @@ def test_each_experiment_has_an_answer_and_its_command_starts(name):
     text, script = page(name), import_module(name)
     assert text.count("<details>") == text.count("</details>") >= 3
     file = PATHS[name].relative_to(ROOT).as_posix()
-    commands = [shlex.split(flags) for flags in re.findall(rf"(?m)^python {file}\b(.*)", text)]
+    commands = dict.fromkeys(re.findall(rf"(?m)^python {file}\b(.*)", text))  # each once
     assert len(commands) >= 3
     rows = []
-    for flags in commands:
+    for flags in map(shlex.split, commands):
         env = flags[flags.index("--env") + 1] if "--env" in flags else script.Config.env
         config = tyro.cli(script.Config, args=flags, default=script.preset(env))
         if env.startswith(("ale_py:", "landing:")) or ("Lander" in env and not find_spec("Box2D")):
@@ -170,6 +176,24 @@ def test_the_ddpg_lessons_landing_task_rewards_a_gentle_landing_most(monkeypatch
     assert landing[0] > hover[0] > crash[0] and round(hover[0]) == 25
 
 
+def test_the_corridor_has_the_returns_that_the_lesson_gives():
+    """The expected steps from each cell solve a linear system, made from the task's own moves."""
+    env = gym.make("tools.drawings.corridor:Corridor-v0").unwrapped
+    moves = np.zeros((2, 3, 4))
+    for action, cell in np.ndindex(2, 3):
+        env.cell = cell
+        assert env.step(action)[1:3] == (-1, env.cell == 3)
+        moves[action, cell, env.cell] = 1
+
+    def expected_return(right):
+        chances = (1 - right) * moves[0] + right * moves[1]
+        return -np.linalg.solve(np.eye(3) - chances[:, :3], np.ones(3))[0]
+
+    best = max(np.arange(1, 100) / 100, key=expected_return)
+    assert best == 0.59 and [round(expected_return(x), 1) for x in [best, 0.5]] == [-11.7, -12]
+    assert not any(np.linalg.matrix_power(x[:, :3], 200)[0].sum() < 1 for x in moves)
+
+
 def test_the_bugs_page_quotes_real_lines():
     text = page("bugs")
     quotes = re.findall(r"\| (?:extras/)?(\w+)\.py: `(.+)` \|", text)
@@ -198,7 +222,7 @@ def test_formulas_parse_and_markdown_cannot_eat_them(path):
 
 
 def test_the_parser_refuses_bad_tex():
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="Unknown symbol"):
         MathTextParser("path").parse(r"$\frac{\thetaa}{2$")
 
 
@@ -214,5 +238,5 @@ def test_every_picture_is_shown():
 
 def test_the_pictures_are_small_and_can_be_redrawn(tmp_path):
     assert sum((ROOT / "docs/images" / file).stat().st_size for file in pictures.PICTURES) < 4e6
-    result = python(ROOT / "tools/pictures.py", "clipping.png", "--out", tmp_path)
-    assert (tmp_path / "clipping.png").exists(), result.stderr
+    result = python(ROOT / "tools/pictures.py", "landscape_pairs.png", "--out", tmp_path)
+    assert (tmp_path / "landscape_pairs.png").exists(), result.stderr
