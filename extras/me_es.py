@@ -1,6 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1"]
+# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
+#     "tyro>=1", "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """MAP-Elites with evolution strategies: keep the best policy of every kind, and climb from them.
 
@@ -28,14 +29,11 @@ from an elite drawn at random. Any task but the wall and the cup needs its own -
 
 import json
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -45,11 +43,11 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from numpy import ndarray as Array
 
-NAME = "me_es"
-
 
 @dataclass
 class Config:
+    """The defaults. A task's entry in PRESETS replaces them, and flags replace both."""
+
     env: str = "Cup-v0"  # Gymnasium id
     seed: int = 0  # decides the whole run
     steps: int = 1_000_000  # training steps in the environment
@@ -70,16 +68,8 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "cell_size neighbours offers repeats pairs step_size noise hidden"
-        check_settings(self, positive)
         self.descriptor = tuple(self.descriptor)  # config.json gives a list
-        require(self.descriptor, "descriptor must have one or more indices")
-
-
-PRESETS: dict[str, dict] = {
-    "Wall": dict(noise=0.15, step_size=0.05),
-    "Cup": dict(noise=0.15, step_size=0.05, eval_episodes=20),
-}
+        check_settings(self)
 
 
 def network(theta: Array, sizes: Iterable[int], x: Array) -> Array:
@@ -94,60 +84,21 @@ def network(theta: Array, sizes: Iterable[int], x: Array) -> Array:
 
 
 @dataclass
-class Policy:
-    """All that is learned. Calling it gives the best elite's action for one observation."""
+class Archive:
+    """Each array has a row for each cell that is filled, the newest last."""
 
-    space: gym.Space
-    widths: Array  # of the network's layers, from the observation to the action
-    theta: Array
-    elites: Array  # the archive: a θ for each cell that is filled, the newest last
-    behaviours: Array  # of each elite
-    returns: Array
-    iterations: int = 0
-    steps: int = 0
-    episodes: int = 0
-
-    def __call__(self, obs: Array) -> int | Array:
-        # Not standardised: statistics that moved would change what the archived policies do.
-        return to_env(self.space, network(self.theta, self.widths.tolist(), obs))
-
-    def state(self) -> dict[str, Array]:
-        return {field.name: np.array(getattr(self, field.name)) for field in fields(self)[1:]}
-
-
-def initial_theta(widths: Array, rng: np.random.Generator) -> Array:
-    layers = [np.vstack([rng.normal(0, n**-0.5, (n, m)), np.zeros(m)]) for n, m in pairwise(widths)]
-    layers[-1] *= 0.01  # so that actions start near the middle of their range
-    return np.concatenate(layers, axis=None)
-
-
-def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
-    """The policy that was saved as `state`, or else one that has learned nothing."""
-    check_spaces(env)
-    if state:
-        return Policy(env.action_space, **state)
-    inputs, outputs = flatdim(env.observation_space), flatdim(env.action_space)
-    valid = all(0 <= i < inputs for i in config.descriptor)
-    require(valid, f"descriptor must have indices of the observation, from 0 to {inputs - 1}")
-    widths = np.array([inputs, config.hidden, config.hidden, outputs])
-    theta = initial_theta(widths, np.random.default_rng([config.seed, 0, 3]))
-    elites, behaviours = np.zeros((0, theta.size)), np.zeros((0, len(config.descriptor)))
-    return Policy(env.action_space, widths, theta, elites, behaviours, np.zeros(0))
-
-
-class Archive(NamedTuple):
     elites: Array
     behaviours: Array
     returns: Array
 
 
-def cell_of(behaviours: Array, cell_size: float) -> Array:
+def cell_of(behaviours: np.ndarray, cell_size: float) -> np.ndarray:
     """Eq. (1), a whole number for each number of each behaviour."""
     return np.floor(behaviours / cell_size)
 
 
 def offer(archive: Archive, theta: Array, behaviour: Array, score: float, size: float) -> Archive:
-    """Eq. (2), the archive afterwards. `size` is a cell's."""
+    """The archive after Eq. (2) has judged θ. `size` is a cell's, for cell_of."""
     same = (cell_of(archive.behaviours, size) == cell_of(behaviour, size)).all(axis=1)
     if (archive.returns[same] >= score).any():
         return archive
@@ -158,39 +109,44 @@ def offer(archive: Archive, theta: Array, behaviour: Array, score: float, size: 
     )
 
 
-def novelty(behaviours: Array, archived: Array, neighbours: int) -> Array:
+def novelty(behaviours: np.ndarray, archived: np.ndarray, neighbours: int) -> np.ndarray:
     """Eq. (3), for each row of `behaviours`. A small archive counts whole."""
     distances = np.linalg.norm(behaviours[:, None] - archived, axis=2)
     return np.sort(distances, axis=1)[:, :neighbours].mean(axis=1)
 
 
 def pick(archive: Archive, explore: bool, neighbours: int, rng: np.random.Generator) -> int:
-    """Eq. (4), the index of the elite to start from."""
+    """The index of the elite to start from, by Eq. (4). To explore is to go by novelty."""
     if not explore or len(archive.returns) == 1:
         entrants = np.arange(len(archive.returns))
         if rng.random() < 0.5:
             entrants = entrants[-5:]
-        return rng.choice(entrants[np.argsort(archive.returns[entrants])[-2:]])
+        best_two = np.argsort(archive.returns[entrants])[-2:]
+        return rng.choice(entrants[best_two])
     # One more neighbour, since each elite is its own nearest.
     scores = novelty(archive.behaviours, archive.behaviours, neighbours + 1)
     top = np.argsort(scores)[-5:]
     return rng.choice(top, p=scores[top] / scores[top].sum())
 
 
-def centred_ranks(returns: Array) -> Array:
+def centred_ranks(returns: np.ndarray) -> np.ndarray:
     """Eq. (5), in the shape of `returns`. Ties share the mean of their ranks."""
     # A rank counts the returns that are lower, and half of the others that are equal.
     ranks = [np.sum(returns < r) + (np.sum(returns == r) - 1) / 2 for r in returns.flat]
     return np.reshape(ranks, returns.shape) / (returns.size - 1) - 0.5
 
 
-def es_gradient(epsilons: Iterable[Array], utilities: Array, sigma: float) -> Array:
+def es_gradient(
+    epsilons: "Iterable[np.ndarray]", utilities: np.ndarray, sigma: float
+) -> np.ndarray:
     """Eq. (6). `epsilons` gives each ε in turn, and `utilities` is (n, 2), +ε first."""
     total = sum((plus - minus) * epsilon for epsilon, (plus, minus) in zip(epsilons, utilities))
     return np.array(total) / (utilities.size * sigma)
 
 
-def adam_step(d: Array, moments: Array, t: int, step_size: float) -> tuple[Array, Array]:
+def adam_step(
+    d: np.ndarray, moments: np.ndarray, t: int, step_size: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Eq. (7) at update t = 1, 2, ..., with β 0.9 and 0.999. Gives Δθ and the new [m, v]."""
     m = 0.9 * moments[0] + 0.1 * d
     v = 0.999 * moments[1] + 0.001 * d**2
@@ -198,43 +154,32 @@ def adam_step(d: Array, moments: Array, t: int, step_size: float) -> tuple[Array
     return -step_size * m_hat / (np.sqrt(v_hat) + 1e-8), np.array([m, v])
 
 
-def to_env(space: Any, output: Array) -> int | Array:
-    """The choice with the highest output, or outputs of -1 to 1 stretched over a Box's range."""
-    require(output.ndim == 1, "give the policy one observation at a time")
-    require(np.isfinite(output).all(), "the environment returned NaN, or the weights diverged")
-    if isinstance(space, Discrete):
-        return int(space.start + output.argmax())
-    fraction = (output.reshape(space.shape) + 1) / 2
-    action = (1 - fraction) * space.low + fraction * space.high
-    action = action if space.dtype.kind == "f" else action.round()
-    return np.array(action.clip(space.low, space.high), space.dtype)
-
-
-def rollout(env: gym.Env, policy: Callable, seed: int) -> tuple[Array, Array]:
+def rollout(env: Any, policy: "Policy", seed: int) -> tuple[Array, Array]:
     """The very last observation of one episode, and its rewards."""
+    policy.reset()
     obs, _ = env.reset(seed=int(seed))
-    rewards, terminated, truncated = [], False, False
+    rewards = []
+    terminated = truncated = False
     while not (terminated or truncated):
-        obs, reward, terminated, truncated, _ = env.step(policy(np.array(obs, float)))
-        rewards.append(np.array(reward).item())
-        require(len(rewards) <= 100_000, ENDLESS)
-    check_finite(obs, rewards)
-    return np.array(obs, float), np.array(rewards)
+        obs, reward, terminated, truncated, _ = env.step(policy(obs))
+        rewards.append(reward)
+    return obs, np.array(rewards)
 
 
 class Player:
     """Plays an iteration's episodes, and keeps count of them."""
 
-    def __init__(self, env: gym.Env, policy: Policy, config: Config) -> None:
+    def __init__(self, env: Any, policy: "Policy", config: Config) -> None:
         self.env, self.policy, self.config = env, policy, config
-        self.returns, self.steps = list[float](), 0
+        self.returns: list[float] = []
+        self.steps = 0
 
     def play(self, thetas: list[Array], seeds: Array) -> tuple[Array, Array]:
         """The behaviours and the returns of one episode for each θ and seed."""
         behaviours, returns = [], []
         for theta, seed in zip(thetas, seeds):
             last_obs, rewards = rollout(self.env, replace(self.policy, theta=theta), seed)
-            behaviours.append(last_obs[list(self.config.descriptor)])
+            behaviours.append(behaviour_of(last_obs, self.config.descriptor))
             returns.append(rewards.sum())
             self.steps += len(rewards)
         self.returns += returns
@@ -254,7 +199,10 @@ def climb(archive: Archive, explore: bool, player: Player, rng: np.random.Genera
     moments = np.zeros((2, theta.size))
     for t in range(1, config.offers + 1):
         epsilons = rng.standard_normal((config.pairs, theta.size))
-        thetas = [theta + sign * config.noise * each for each in epsilons for sign in (+1, -1)]
+        thetas = []
+        for epsilon in epsilons:
+            thetas.append(theta + config.noise * epsilon)
+            thetas.append(theta - config.noise * epsilon)
         seeds = rng.integers(2**31, size=config.pairs).repeat(2)  # both signs share a start
         behaviours, scores = player.play(thetas, seeds)
         if explore:
@@ -266,34 +214,110 @@ def climb(archive: Archive, explore: bool, player: Player, rng: np.random.Genera
     return archive
 
 
-def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
+def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
     policy = make_policy(env, config, state)
+    env = Guarded(env)
     archive = Archive(policy.elites, policy.behaviours, policy.returns)
     while policy.steps < config.steps:
-        # Seeded afresh, so that a resumed run draws the same numbers as an unbroken one.
-        rng = np.random.default_rng([config.seed, int(policy.steps)])
-        player, log = Player(env, policy, config), dict[str, Any](aim=np.nan)
+        rng = np.random.default_rng([config.seed, int(policy.steps)])  # so resuming changes nothing
+        player = Player(env, policy, config)
         if len(archive.elites) == 0:
             archive = player.submit(archive, policy.theta, rng)
+        aim: str | float = np.nan  # the plain method has none, and NaN leaves its cell empty
         if config.method == "es":
-            log["aim"] = "novelty" if policy.iterations % 2 else "return"
-            archive = climb(archive, log["aim"] == "novelty", player, rng)
+            aim = "novelty" if policy.iterations % 2 else "return"
+            archive = climb(archive, aim == "novelty", player, rng)
         else:
             for _ in range(config.offers):
                 parent = rng.choice(archive.elites)
                 child = parent + config.noise * rng.standard_normal(parent.size)
                 archive = player.submit(archive, child, rng)
 
-        theta, iterations = archive.elites[archive.returns.argmax()], policy.iterations + 1
+        theta = archive.elites[archive.returns.argmax()]
         steps, episodes = policy.steps + player.steps, policy.episodes + len(player.returns)
-        policy = Policy(policy.space, policy.widths, theta, *archive, iterations, steps, episodes)
-        row = {"steps": steps, "episodes": episodes, "train_return": np.mean(player.returns)}
-        log |= {"cells": len(archive.elites), "top_return": archive.returns.max()}
-        yield row | log, policy
+        policy = replace(policy, theta=theta, elites=archive.elites)
+        policy = replace(policy, behaviours=archive.behaviours, returns=archive.returns)
+        policy = replace(policy, iterations=policy.iterations + 1, steps=steps, episodes=episodes)
+        row: dict = {"steps": steps, "episodes": episodes, "train_return": np.mean(player.returns)}
+        row.update(aim=aim, cells=len(archive.elites), top_return=archive.returns.max())
+        yield row, policy
 
 
-# The algorithm ends here. Two tasks and the archive's picture follow, and then the checks.
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
+@dataclass
+class Policy:
+    """All that is learned. Calling it gives the best elite's action for one observation."""
+
+    space: gym.Space
+    widths: Array  # of the network's layers, from the observation to the action
+    theta: Array
+    elites: Array  # the archive: a θ for each cell that is filled, the newest last
+    behaviours: Array  # of each elite
+    returns: Array
+    iterations: int = 0
+    steps: int = 0
+    episodes: int = 0
+
+    def __call__(self, obs: Array) -> int | Array:
+        require(np.ndim(obs) == 1, "give the policy one observation at a time")
+        # Not standardised: statistics that moved would change what the archived policies do.
+        return to_env(self.space, network(self.theta, self.widths.tolist(), obs))
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
+
+    def state(self) -> dict[str, Array]:
+        names = [field.name for field in fields(self) if field.name != "space"]
+        return {name: np.array(getattr(self, name)) for name in names}
+
+
+def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
+    """The policy that was saved as `state`, or else one that has learned nothing."""
+    check_spaces(env)
+    if state:
+        return Policy(env.action_space, **state)
+    inputs, outputs = flatdim(env.observation_space), flatdim(env.action_space)
+    valid = all(0 <= i < inputs for i in config.descriptor)
+    require(valid, f"descriptor must have indices of the observation, from 0 to {inputs - 1}")
+    widths = np.array([inputs, config.hidden, config.hidden, outputs])
+    theta = initial_theta(widths, np.random.default_rng([config.seed, 0, 3]))
+    elites, behaviours = np.zeros((0, theta.size)), np.zeros((0, len(config.descriptor)))
+    return Policy(env.action_space, widths, theta, elites, behaviours, np.zeros(0))
+
+
+def initial_theta(widths: Array, rng: np.random.Generator) -> Array:
+    layers = [np.vstack([rng.normal(0, n**-0.5, (n, m)), np.zeros(m)]) for n, m in pairwise(widths)]
+    layers[-1] *= 0.01  # so that actions start near the middle of their range
+    return np.concatenate(layers, axis=None)
+
+
+def challenge(env: gym.Env, config: Config, best: Policy, last: Policy) -> Policy:
+    """The end of a run's final match. The top return may have been luck, so the top 5 play."""
+    top = np.argsort(-last.returns)[:5]
+    rivals = [best] + [replace(last, theta=theta) for theta in last.elites[top]]
+    returns = match(env, rivals, starts(config, 4, 20))
+    return rivals[returns.mean(axis=0).argmax()]
+
+
+def to_env(space: Any, output: Array) -> int | Array:
+    """The choice with the highest output, or outputs of -1 to 1 stretched over a Box's range."""
+    require(np.isfinite(output).all(), "the weights diverged, or an observation is NaN")
+    if isinstance(space, Discrete):
+        return int(space.start + output.argmax())
+    fraction = (output.reshape(space.shape) + 1) / 2
+    action = (1 - fraction) * space.low + fraction * space.high
+    if space.dtype.kind != "f":
+        action = action.round()
+    return np.array(action.clip(space.low, space.high), space.dtype)
+
+
+def behaviour_of(last_obs: Array, descriptor: tuple[int, ...]) -> Array:
+    """The numbers that `descriptor` lists. Guarded does not check the last observation."""
+    require(np.isfinite(last_obs).all(), "the environment returned NaN or infinity")
+    return last_obs[list(descriptor)]
+
+
 class Wall(gym.Env):
     """A point pays its distance from a goal at each step, and the direct way ends at a wall.
 
@@ -360,7 +384,7 @@ def read_run(folder: Path) -> tuple[Config, dict]:
     return config, dict(np.load(folder / "checkpoint.npz"))
 
 
-def draw_pictures(folder: Path, rows: list[dict]) -> None:
+def draw_pictures(folder: Path, stats: Any) -> None:
     """The utils section calls this at the end of a run, for archive.png: each cell's return."""
     config, checkpoint = read_run(folder)
     with make_env(config) as env:
@@ -374,7 +398,8 @@ def draw_pictures(folder: Path, rows: list[dict]) -> None:
         squares *= 10  # its observation is the position / 10
     figure = Figure(figsize=(5.3, 4.4), layout="constrained")
     axes = figure.add_subplot(title=f"The archive: {len(order)} cells, by --method {config.method}")
-    axes.set(**{f"{xy}label": f"observation {i}" for xy, i in zip("xy", config.descriptor)})
+    for axis, i in zip([axes.xaxis, axes.yaxis], config.descriptor):
+        axis.set_label_text(f"observation {i}")
     tiles = PolyCollection(list(squares), array=checkpoint["returns"][order])
     figure.colorbar(axes.add_collection(tiles), label="return")
     if in_maze:
@@ -385,7 +410,30 @@ def draw_pictures(folder: Path, rows: list[dict]) -> None:
     figure.savefig(folder / "archive.png")
 
 
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        usable = terminated or truncated or np.isfinite(obs).all()  # the last one is never used
+        require(usable and abs(reward) < np.inf, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -393,18 +441,22 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "cell_size neighbours offers repeats pairs step_size noise hidden"
+    check_ranges(config, above_zero=sizes)
+    require(config.method in ["es", "plain"], "method must be es or plain")
+    require(config.descriptor, "descriptor must have one or more indices")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
@@ -422,13 +474,43 @@ def check_spaces(env: gym.Env) -> None:
     require(bounded or isinstance(acts, Discrete), f"{acts} is not a bounded Box: {advice}")
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "me_es"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {
+    "Wall": dict(noise=0.15, step_size=0.05),
+    "Cup": dict(noise=0.15, step_size=0.05, eval_episodes=20),
+}
+
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -438,153 +520,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

@@ -20,26 +20,23 @@ The log's train_return is the first player's. Its eval_return, and the score, ar
 """
 
 import json
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, fields
-from importlib import import_module
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from itertools import permutations, product
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 from numpy import ndarray as Array
 from torch import Tensor, nn
-
-NAME = "self_play"
 
 
 @dataclass
 class Config:
+    """The defaults. A task's entry in PRESETS replaces them, and flags replace both."""
+
     env: str = "Kuhn-v0"  # Gymnasium id; Eq. (3) knows only this game
     seed: int = 0  # decides the whole run
     steps: int = 1_000_000  # moves, by both players together
@@ -59,13 +56,199 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "batch_episodes step_size updates minibatch buffer_size"
-        if self.average:
-            positive += " eta reservoir_size"
-        check_settings(self, positive, shares="eta epsilon")
+        check_settings(self)
 
 
-PRESETS: dict[str, dict] = {}
+def td_target(
+    rewards: torch.Tensor, terminated: torch.Tensor, next_q: torch.Tensor
+) -> torch.Tensor:
+    """Eq. (1). `next_q` is (batch, actions), and `terminated` is 1 or 0. Nothing is discounted."""
+    return rewards + (1 - terminated) * next_q.amax(1)
+
+
+def offer(reservoir: np.ndarray, move: tuple, seen: int, rng: np.random.Generator) -> None:
+    """Eq. (2). Keep the `seen`-th move with the chance size / seen, which all before it have."""
+    slot = seen - 1 if seen <= len(reservoir) else rng.integers(seen)
+    if slot < len(reservoir):
+        reservoir[slot] = move
+
+
+def exploitability(bets: Array) -> float:
+    """The measure of Eq. (3), from the game's rules. `bets` has a chance for each situation."""
+    first_wins, second_wins = [], []
+    for choices in product([0, 1], repeat=6):  # the 64 ways to play a seat's own 6 situations
+        first, second = bets.copy(), bets.copy()
+        first[0::2] = choices
+        second[1::2] = choices
+        first_wins.append(game_value(first))
+        second_wins.append(-game_value(second))
+    return (max(first_wins) + max(second_wins)) / 2
+
+
+class ReplayBuffer:
+    """The newest `size` transitions, in an array for each part of a transition."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.added = size, 0
+        self.arrays: list[Array] = []
+
+    def add(self, *transition: Any) -> None:
+        if not self.arrays:  # the first transition shows the shapes
+            self.arrays = [np.zeros((self.size, *np.shape(x)), np.float32) for x in transition]
+        for array, part in zip(self.arrays, transition):
+            array[self.added % self.size] = part  # once full, this replaces the oldest
+        self.added += 1
+
+    def sample(self, count: int | tuple, rng: np.random.Generator) -> list[Array]:
+        rows = rng.integers(min(self.added, self.size), size=count)
+        return [array[rows] for array in self.arrays]
+
+
+def play_hand(env: Any, bets: list[Array], rng: np.random.Generator) -> list[tuple]:
+    """Each seat plays by its own `bets`. Gives the transitions, as their mover sees them."""
+    obs, _ = env.reset()
+    rows: list[int] = []
+    actions = []
+    terminated = truncated = False
+    while not (terminated or truncated):
+        row, seat = row_of(obs), len(rows) % 2
+        action = int(rng.random() < bets[seat][row])
+        obs, reward, terminated, truncated, _ = env.step(action)
+        rows.append(row)
+        actions.append(action)
+
+    chips = [reward, -reward]  # what each seat wins
+    transitions = []
+    for t, row in enumerate(rows):
+        if t + 2 < len(rows):  # a player's next turn is two moves on
+            transitions.append((row, actions[t], 0.0, rows[t + 2], 0))
+        else:  # and its last move earns the chips
+            transitions.append((row, actions[t], chips[row % 2], row, 1))
+    return transitions
+
+
+def q_loss(q: Tensor, batch: list[Array]) -> Tensor:
+    obs, actions, rewards, next_obs, terminated = map(torch.from_numpy, batch)
+    targets = td_target(rewards, terminated, q[next_obs.long()].detach())
+    return nn.functional.mse_loss(q[obs.long(), actions.long()], targets)
+
+
+def average_loss(logits: Tensor, moves: Array) -> Tensor:
+    obs, actions = torch.from_numpy(moves).long().T
+    return nn.functional.cross_entropy(logits[obs], actions)
+
+
+def update(
+    q: Tensor,
+    logits: Tensor,
+    optimizer: Any,
+    replay: ReplayBuffer,
+    moves: Array,
+    config: Config,
+    rng: np.random.Generator,
+) -> None:
+    """One gradient step: for Q on the latest transitions, and for Π on the reservoir's `moves`."""
+    loss = q_loss(q, replay.sample(config.minibatch, rng))
+    if config.average and len(moves) > 0:
+        loss = loss + average_loss(logits, rng.choice(moves, config.minibatch))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
+    torch.set_num_threads(1)  # more threads only slow such small tables down
+    policy = make_policy(env, config, state)
+    env = Guarded(env)
+    steps, episodes, seen = int(policy.steps), int(policy.episodes), int(policy.seen)
+    rng = np.random.default_rng([config.seed, steps])
+    env.reset(seed=int(rng.integers(2**31)))
+    q, logits = nn.Parameter(torch.tensor(policy.q)), nn.Parameter(torch.tensor(policy.logits))
+    optimizer = torch.optim.Adam([q, logits], config.step_size)
+    replay, reservoir = ReplayBuffer(config.buffer_size), policy.reservoir.copy()
+    while steps < config.steps:
+        best_bets = (1 - config.epsilon) * q.argmax(1).numpy() + config.epsilon / 2
+        average_bets = logits.softmax(1)[:, 1].detach().numpy()
+        chips = 0.0  # that the first player wins
+        for _ in range(config.batch_episodes):
+            responds = rng.random(2) < (config.eta if config.average else 1)
+            seats = [best_bets if each else average_bets for each in responds]
+            for obs, action, reward, next_obs, terminated in play_hand(env, seats, rng):
+                replay.add(obs, action, reward, next_obs, terminated)
+                seat = obs % 2
+                if seat == 0:
+                    chips += reward
+                if responds[seat]:
+                    seen += 1
+                    offer(reservoir, (obs, action), seen, rng)
+            steps += env.length  # this hand's calls of env.step
+            episodes += 1
+
+        for _ in range(config.updates):
+            update(q, logits, optimizer, replay, reservoir[:seen], config, rng)
+
+        bets = logits.softmax(1)[:, 1] if config.average else q.argmax(1)
+        policy = replace(policy, theta=bets.detach().double().numpy(), reservoir=reservoir.copy())
+        policy = replace(policy, q=q.detach().numpy().copy(), logits=logits.detach().numpy().copy())
+        policy = replace(policy, seen=seen, steps=steps, episodes=episodes)
+        row = {"steps": steps, "episodes": episodes, "train_return": chips / config.batch_episodes}
+        row["exploitability"] = exploitability(policy.theta)
+        yield row, policy
+
+
+# The algorithm ends here. What follows is the game, and saves what is learned.
+@dataclass
+class Policy:
+    """All that is learned. Calling it draws the action, in either seat, for one observation."""
+
+    seed: int  # of its own dice
+    theta: Array  # the chance of a bet in each situation
+    q: Array  # Q and Π are tables. The two players share no row, and so learn apart
+    logits: Array
+    reservoir: Array  # a situation and an action in each row; Π would forget without it
+    seen: int = 0  # moves that the reservoir was offered
+    steps: int = 0
+    episodes: int = 0
+
+    def __post_init__(self) -> None:
+        self.dice = np.random.default_rng([self.seed, 0, 4])
+
+    def __call__(self, obs: int | Array) -> int:
+        return int(self.dice.random() < self.theta[row_of(obs)])
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
+
+    def state(self) -> dict[str, Array]:
+        names = [field.name for field in fields(self) if field.name != "seed"]
+        return {name: np.array(getattr(self, name)) for name in names}
+
+
+def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
+    """The policy that was saved as `state`, or else one that has learned nothing."""
+    require(hasattr(env.unwrapped, "cards"), "the only task is Kuhn-v0: leave --env out")
+    if state:
+        return Policy(config.seed, **state)
+    q, logits = np.zeros((12, 2), np.float32), np.zeros((12, 2), np.float32)
+    reservoir = np.zeros((config.reservoir_size, 2), np.int8)
+    return Policy(config.seed, np.full(12, 0.5), q, logits, reservoir)
+
+
+def row_of(obs: int | Array) -> int:
+    """A situation's row in a table. The command line makes observations one-hot."""
+    if isinstance(obs, np.ndarray) and obs.shape == (12,):
+        require(obs.sum() == 1, "give the policy one observation at a time")
+        return int(obs.argmax())
+    require(obs in Kuhn.observation_space, f"the observation {obs} is not one from 0 to 11")
+    return int(obs)
+
+
+def eval_columns(policy: Policy, returns: Array, lengths: Array) -> dict[str, Array]:
+    """The utils section scores by this, since what a policy wins from itself says nothing."""
+    return {"eval_return": np.full(len(returns), -exploitability(policy.theta))}
+
+
 TURNS = ["", "b", "pb", "p"]  # the moves so far; keep the first player's turns at even places
 FOLDS, SHOWDOWNS = {"bp": 1, "pbp": -1}, {"pp": 1, "bb": 2, "pbb": 2}  # endings, and their chips
 
@@ -80,6 +263,18 @@ def payoff(cards: tuple, moves: str) -> int:
 def situation(cards: tuple, moves: str) -> int:
     """The mover's card and the moves so far, as a number below 12. The first player's are even."""
     return 4 * cards[len(moves) % 2] + TURNS.index(moves)
+
+
+def game_value(bets: Array) -> float:
+    """The first player's mean winnings, given the chance of a bet in each situation."""
+
+    def value(cards: tuple, moves: str) -> float:
+        if moves not in TURNS:
+            return payoff(cards, moves)
+        bet = bets[situation(cards, moves)]
+        return bet * value(cards, moves + "b") + (1 - bet) * value(cards, moves + "p")
+
+    return sum(value(cards, "") for cards in permutations(range(3))) / 6
 
 
 class Kuhn(gym.Env):
@@ -105,175 +300,28 @@ gym.registry.pop("Kuhn-v0", None)  # so that running a notebook cell again takes
 gym.register("Kuhn-v0", Kuhn)  # type: ignore[arg-type]
 
 
-def row_of(obs: int | Array) -> int:
-    """A situation's row in a table. The command line makes observations one-hot."""
-    if isinstance(obs, np.ndarray) and obs.shape == (12,):
-        require(obs.sum() == 1, "give the policy one observation at a time")
-        return int(obs.argmax())
-    require(obs in Kuhn.observation_space, f"the observation {obs} is not one from 0 to 11")
-    return int(obs)
+class Guarded:
+    """The same game, with a stop at the faults that would spoil a run in silence.
 
+    Observations pass as they are, and row_of checks them.
+    """
 
-@dataclass
-class Policy:
-    """All that is learned. Calling it draws the action, in either seat, for one observation."""
+    def __init__(self, env: Any) -> None:
+        self.env = env
 
-    seed: int  # of its own dice
-    theta: Array  # the chance of a bet in each situation
-    q: Array  # Q and Π are tables. The two players share no row, and so learn apart
-    logits: Array
-    reservoir: Array  # a situation and an action in each row; Π would forget without it
-    seen: int = 0  # moves that the reservoir was offered
-    steps: int = 0
-    episodes: int = 0
+    unwrapped = property(lambda self: self.env.unwrapped)
 
-    def __post_init__(self) -> None:
-        self.dice = np.random.default_rng([self.seed, 0, 4])
+    def reset(self, **keywords: Any) -> tuple:
+        self.length = 0
+        return self.env.reset(**keywords)
 
-    def __call__(self, obs: int | Array) -> int:
-        return int(self.dice.random() < self.theta[row_of(obs)])
-
-    def state(self) -> dict[str, Array]:
-        return {field.name: np.array(getattr(self, field.name)) for field in fields(self)[1:]}
-
-
-def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
-    """The policy that was saved as `state`, or else one that has learned nothing."""
-    require(hasattr(env.unwrapped, "cards"), "the only task is Kuhn-v0: leave --env out")
-    if state:
-        return Policy(config.seed, **state)
-    q, logits = np.zeros((12, 2), np.float32), np.zeros((12, 2), np.float32)
-    reservoir = np.zeros((config.reservoir_size, 2), np.int8)
-    return Policy(config.seed, np.full(12, 0.5), q, logits, reservoir)
-
-
-def td_target(rewards: Tensor, terminated: Tensor, next_q: Tensor) -> Tensor:
-    """Eq. (1). `next_q` is (batch, actions), and `terminated` is 1 or 0. Nothing is discounted."""
-    return rewards + (1 - terminated) * next_q.amax(1)
-
-
-def offer(reservoir: Array, move: tuple, seen: int, rng: np.random.Generator) -> None:
-    """Eq. (2). Keep the `seen`-th move with the chance size / seen, which all before it have."""
-    slot = seen - 1 if seen <= len(reservoir) else rng.integers(seen)
-    if slot < len(reservoir):
-        reservoir[slot] = move
-
-
-def game_value(bets: Array) -> float:
-    """The first player's mean winnings, given the chance of a bet in each situation."""
-
-    def value(cards: tuple, moves: str) -> float:
-        if moves not in TURNS:
-            return payoff(cards, moves)
-        bet = bets[situation(cards, moves)]
-        return bet * value(cards, moves + "b") + (1 - bet) * value(cards, moves + "p")
-
-    return sum(value(cards, "") for cards in permutations(range(3))) / 6
-
-
-def exploitability(bets: Array) -> float:
-    """Eq. (3). Each seat tries all 64 ways of playing its own 6 situations without chance."""
-    first, second = np.tile(bets, (2, 64, 1))
-    first[:, 0::2] = second[:, 1::2] = list(product([0, 1], repeat=6))
-    return (max(map(game_value, first)) - min(map(game_value, second))) / 2
-
-
-class ReplayBuffer:
-    """The newest `size` transitions, in an array for each part of a transition."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.added, self.arrays = size, 0, list[Array]()
-
-    def add(self, *transition: Any) -> None:
-        if not self.arrays:  # the first transition shows the shapes
-            self.arrays = [np.zeros((self.size, *np.shape(x)), np.float32) for x in transition]
-        for array, part in zip(self.arrays, transition):
-            array[self.added % self.size] = part  # once full, this replaces the oldest
-        self.added += 1
-
-    def sample(self, count: int | tuple, rng: np.random.Generator) -> list[Array]:
-        rows = rng.integers(min(self.added, self.size), size=count)
-        return [array[rows] for array in self.arrays]
-
-
-def play_hand(env: gym.Env, bets: list[Array], rng: np.random.Generator) -> list[tuple]:
-    """Each seat plays by its own `bets`. Gives the transitions, as their mover sees them."""
-    obs, _ = env.reset()
-    moves, terminated, truncated = list[tuple[int, int]](), False, False
-    while not (terminated or truncated):
-        row, seat = row_of(obs), len(moves) % 2
-        action = int(rng.random() < bets[seat][row])
-        moves.append((row, action))
-        obs, reward, terminated, truncated, _ = env.step(action)
-    require(terminated, "a hand was cut short: remove the limit on its steps")
-    # A player's next turn is two moves on, and its last move earns the chips.
-    chips = [float(reward), -float(reward)]
-    early = [(*move, 0.0, later[0], 0) for move, later in zip(moves, moves[2:])]
-    return early + [(row, action, chips[row % 2], row, 1) for row, action in moves[-2:]]
-
-
-def q_loss(q: Tensor, batch: list[Array]) -> Tensor:
-    obs, actions, rewards, next_obs, terminated = map(torch.from_numpy, batch)
-    targets = td_target(rewards, terminated, q[next_obs.long()].detach())
-    return nn.functional.mse_loss(q[obs.long(), actions.long()], targets)
-
-
-def average_loss(logits: Tensor, moves: Array) -> Tensor:
-    obs, actions = torch.from_numpy(moves).long().T
-    return nn.functional.cross_entropy(logits[obs], actions)
-
-
-def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
-    torch.set_num_threads(1)  # more threads only slow such small tables down
-    policy = make_policy(env, config, state)
-    steps, episodes, seen = int(policy.steps), int(policy.episodes), int(policy.seen)
-    rng = np.random.default_rng([config.seed, steps])
-    env.reset(seed=int(rng.integers(2**31)))
-    q, logits = nn.Parameter(torch.tensor(policy.q)), nn.Parameter(torch.tensor(policy.logits))
-    optimizer = torch.optim.Adam([q, logits], config.step_size)
-    replay, reservoir = ReplayBuffer(config.buffer_size), policy.reservoir.copy()
-    while steps < config.steps:
-        best_bets = (1 - config.epsilon) * q.argmax(1).numpy() + config.epsilon / 2
-        average_bets, chips = logits.softmax(1)[:, 1].detach().numpy(), 0.0
-        for _ in range(config.batch_episodes):
-            responds = rng.random(2) < (config.eta if config.average else 1)
-            seats = [best_bets if each else average_bets for each in responds]
-            for transition in play_hand(env, seats, rng):
-                obs, action, reward, _, _ = transition
-                replay.add(*transition)
-                steps += 1
-                chips += reward if obs % 2 == 0 else 0
-                if responds[obs % 2]:
-                    seen += 1
-                    offer(reservoir, (obs, action), seen, rng)
-        check_finite(chips)
-
-        for _ in range(config.updates):
-            loss = q_loss(q, replay.sample(config.minibatch, rng))
-            if config.average and seen > 0:
-                loss = loss + average_loss(logits, rng.choice(reservoir[:seen], config.minibatch))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-
-        bets = logits.softmax(1)[:, 1] if config.average else q.argmax(1)
-        theta = bets.detach().double().numpy()
-        tables = q.detach().numpy().copy(), logits.detach().numpy().copy()
-        episodes += config.batch_episodes
-        policy = Policy(config.seed, theta, *tables, reservoir.copy(), seen, steps, episodes)
-        row = {"steps": steps, "episodes": episodes, "train_return": chips / config.batch_episodes}
-        row["exploitability"] = exploitability(theta)
-        yield row, policy
-
-
-def eval_columns(policy: Policy, returns: Array, lengths: Array) -> dict[str, Array]:
-    """The utils section scores by this, since what a policy wins from itself says nothing."""
-    return {"eval_return": np.full(len(returns), -exploitability(policy.theta))}
-
-
-# The algorithm ends here. The checks follow.
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+    def step(self, action: int) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward = np.array(reward).item()
+        require(abs(reward) < np.inf, "the environment returned NaN or infinity")
+        require(terminated or not truncated, "a hand was cut short: remove the limit on its steps")
+        self.length += 1
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -281,31 +329,62 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "batch_episodes step_size updates minibatch buffer_size"
+    if config.average:
+        sizes += " eta reservoir_size"
+    check_ranges(config, above_zero=sizes, from_zero="reservoir_size", up_to_one="eta epsilon")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
         raise ValueError("""env_kwargs must be JSON text, such as '{"size": 5}'""") from None
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "self_play"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {}
+
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -315,153 +394,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

@@ -29,14 +29,11 @@ adds remembered transitions, and dqn, which needs torch, fits a network to them.
 """
 
 import json
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from importlib import import_module
 from itertools import permutations, product
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -44,11 +41,11 @@ from gymnasium.spaces import Box, Discrete, flatdim
 from matplotlib.figure import Figure
 from numpy import ndarray as Array
 
-NAME = "swarm_consensus"
-
 
 @dataclass
 class Config:
+    """The defaults. A task's entry in PRESETS replaces them, and flags replace both."""
+
     env: str = "Consensus-v0"  # Gymnasium id; this script knows no other task
     seed: int = 0  # decides the whole run
     steps: int = 50_000  # training steps, in each of which one agent acts
@@ -70,61 +67,21 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "batch_steps generations step_size planning hidden"
-        check_settings(self, positive, shares="randomness step_size")
-        require(self.agents >= 2, "agents must be 2 or more")
-        require(self.opinions in (2, 3), "opinions must be 2 or 3")
-        require(self.population >= 2, "population must be 2 or more")
-        require(self.gamma < 1, "gamma must be below 1")
+        check_settings(self)
         self.env_kwargs = with_world_flags(self, "agents opinions")
 
 
-PRESETS: dict[str, dict] = {}
 MAX_NEIGHBOURS, MAX_STEPS = 4, 5000
-
-
-@dataclass
-class Policy:
-    """All that is learned. Calling it gives the action for one observation."""
-
-    randomness: float
-    theta: Array  # π before Eq. (7), with a row for each local state
-    q: Array
-    counts: Array  # N(s, a, s')
-    population: Array  # ga's policies
-    weights: Array  # of dqn's network
-    steps: int = 0
-    episodes: int = 0
-
-    def __post_init__(self) -> None:
-        self.states = local_states(self.theta.shape[1])
-        self.edges = mix(self.theta, self.randomness).cumsum(axis=1)[:, :-1]
-
-    def __call__(self, obs: Array) -> int:
-        *view, dice = obs  # it draws by the dice, a uniform number that the environment gives
-        return int(self.edges[self.states[tuple(view)]].searchsorted(dice, "right"))
-
-    def state(self) -> dict[str, Array]:
-        return {field.name: np.array(getattr(self, field.name)) for field in fields(self)[1:]}
-
-
-def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
-    """The policy that was saved as `state`, or else one that has learned nothing."""
-    require(hasattr(env.unwrapped, "opinions"), "the only task is Consensus-v0: leave --env out")
-    if state:
-        return Policy(config.randomness, **state)
-    opinions = flatdim(env.action_space)
-    states = len(local_states(opinions))
-    q, counts = np.zeros((states, opinions)), np.zeros((states, opinions, states))
-    rng = np.random.default_rng([config.seed, 0, 3])
-    population = rng.dirichlet(np.ones(opinions), (config.population, states))
-    return Policy(config.randomness, greedy(q), q, counts, population, np.zeros(0, np.float32))
 
 
 def local_states(opinions: int) -> dict[tuple[int, ...], int]:
     """A number for each local state: (own opinion, neighbours that hold 0, that hold 1, ...)."""
-    views = product(range(opinions), *[range(MAX_NEIGHBOURS + 1)] * opinions)
-    return {view: s for s, view in enumerate(x for x in views if 0 < sum(x[1:]) <= MAX_NEIGHBOURS)}
+    states: dict[tuple[int, ...], int] = {}
+    for own in range(opinions):
+        for counts in product(range(MAX_NEIGHBOURS + 1), repeat=opinions):
+            if 0 < sum(counts) <= MAX_NEIGHBOURS:
+                states[own, *counts] = len(states)
+    return states
 
 
 def desired_states(opinions: int) -> Array:
@@ -132,7 +89,7 @@ def desired_states(opinions: int) -> Array:
 
 
 def local_model(opinions: int) -> Array:
-    """Eq. (1), as P[s, a, s']. Any neighbour is as likely to take any other opinion."""
+    """P[s, a, s'] for the local_states, by Eq. (1). A neighbour takes any other opinion alike."""
     states, desired = local_states(opinions), desired_states(opinions)
     model = np.zeros((len(states), opinions, len(states)))
     for (own, *counts), s in states.items():
@@ -141,28 +98,32 @@ def local_model(opinions: int) -> Array:
             model[s, a, states[a, *counts]] += acts
         for old, new in permutations(range(opinions), 2):
             if counts[old]:
-                moved = [n - (i == old) + (i == new) for i, n in enumerate(counts)]
+                moved = list(counts)
+                moved[old] -= 1
+                moved[new] += 1
                 share = counts[old] / sum(counts) / (opinions - 1)
                 model[s, :, states[own, *moved]] += (1 - acts) * share
     return model
 
 
-def pagerank(model: Array, policy: Array, damping: float) -> Array:
+def pagerank(model: np.ndarray, policy: np.ndarray, damping: float) -> np.ndarray:
     """Eq. (2), how much of its time an agent spends in each state. It sums to 1."""
-    chain, size = np.einsum("sa,sat->st", policy, model), len(model)
+    chain = np.einsum("sa,sat->st", policy, model)  # G[s, t], summed over the actions a
+    size = len(chain)
     return np.linalg.solve(np.eye(size) - damping * chain.T, np.full(size, (1 - damping) / size))
 
 
-def pagerank_fitness(ranks: Array, desired: Array) -> float:
+def pagerank_fitness(ranks: np.ndarray, desired: np.ndarray) -> float:
     """Eq. (3)."""
     return ranks[desired].mean() / ranks.mean()
 
 
-def value_iteration(model: Array, desired: Array, gamma: float) -> Array:
+def value_iteration(model: np.ndarray, desired: np.ndarray, gamma: float) -> np.ndarray:
     """Eq. (4), solved for Q by applying it until nothing changes."""
     q, last = np.zeros(model.shape[:2]), np.ones(model.shape[:2])
     while abs(q - last).max() > 1e-10:
-        last, q = q, desired[:, None] + gamma * model @ q.max(1)
+        last = q
+        q = desired[:, None] + gamma * model @ last.max(1)
     return q
 
 
@@ -172,12 +133,14 @@ def greedy(q: Array) -> Array:
     return best / best.sum(1, keepdims=True)
 
 
-def learned_model(counts: Array) -> Array:
+def learned_model(counts: np.ndarray) -> np.ndarray:
     """Eq. (5). A pair that was never seen may lead anywhere."""
     return (counts + 1 / len(counts)) / (counts.sum(2, keepdims=True) + 1)
 
 
-def q_learning(q: Array, transitions: Array, desired: Array, gamma: float, alpha: float) -> Array:
+def q_learning(
+    q: np.ndarray, transitions: np.ndarray, desired: np.ndarray, gamma: float, alpha: float
+) -> np.ndarray:
     """Eq. (6), a new table, after each row (s, a, s') in turn."""
     table, rewards = q.tolist(), desired.tolist()  # lists are faster, one number at a time
     for s, a, after in transitions.tolist():
@@ -185,7 +148,7 @@ def q_learning(q: Array, transitions: Array, desired: Array, gamma: float, alpha
     return np.array(table)
 
 
-def mix(policy: Array, randomness: float) -> Array:
+def mix(policy: np.ndarray, randomness: float) -> np.ndarray:
     """Eq. (7)."""
     return (1 - randomness) * policy + randomness / policy.shape[1]
 
@@ -209,7 +172,7 @@ def next_generation(population: Array, fitness: Array, rng: np.random.Generator)
 
 
 def deep_q(q: Array, weights: Array, transitions: Array, config: Config) -> tuple[Array, Array]:
-    """Eq. (6) with a network, whose new Q and weights it gives. The last Q is the target's."""
+    """A network in place of Eq. (6)'s table. Gives the new Q and weights; `q` is the target's."""
     import torch  # only this method needs it
     from torch import nn
 
@@ -243,32 +206,38 @@ def deep_q(q: Array, weights: Array, transitions: Array, config: Config) -> tupl
 
 
 def experience(
-    env: gym.Env, policy: Policy, batch_steps: int, rng: np.random.Generator
+    env: Any, policy: "Policy", batch_steps: int, rng: np.random.Generator
 ) -> tuple[list[float], int, Array]:
     """Play episodes. Gives their returns, their steps, and rows (s, a, s') as agents saw them."""
-    swarm: Any = env.unwrapped  # an observation shows one agent, but its neighbours learn too
-    returns, steps, seen, states = [], 0, [], policy.states
+    swarm = env.unwrapped  # an observation shows one agent, but its neighbours learn too
+    states = policy.states
+    returns, seen = [], []
+    steps = 0
     while steps < batch_steps:
+        policy.reset()
         obs, _ = env.reset(seed=int(rng.integers(2**31)))
-        rewards, terminated, truncated = [], False, False
+        rewards = []
+        terminated = truncated = False
         while not (terminated or truncated):
-            turn, before, action = swarm.turn, swarm.views.tolist(), policy(obs)
+            turn, before = swarm.turn, swarm.views.tolist()
+            action = policy(obs)
             obs, reward, terminated, truncated, _ = env.step(action)
+            steps += 1
             after = swarm.views.tolist()
             seen.append([states[*before[turn]], action, states[*after[turn]]])
             for i in np.flatnonzero(swarm.links[turn]):  # their own actions are filled in below
                 seen.append([states[*before[i]], -1, states[*after[i]]])
-            rewards.append(float(reward))
-            require(len(rewards) <= 100_000, ENDLESS)
+            rewards.append(reward)
         returns.append(sum(rewards))
-        steps += len(rewards)
     # When a neighbour moves first, an agent's action is the one that it would have taken.
     s, a, later = np.transpose(seen)
     meant = rng.multinomial(1, mix(policy.theta, policy.randomness)[s]).argmax(axis=1)
     return returns, steps, np.column_stack([s, np.where(a < 0, meant, a), later])
 
 
-def improve(policy: Policy, transitions: Array, config: Config, rng: np.random.Generator) -> Policy:
+def improve(
+    policy: "Policy", transitions: Array, config: Config, rng: np.random.Generator
+) -> "Policy":
     """One iteration of the chosen method. Only the last four learn from the transitions."""
     q, weights, gamma = policy.q, policy.weights, config.gamma
     model, desired = local_model(q.shape[1]), desired_states(q.shape[1])
@@ -294,13 +263,14 @@ def improve(policy: Policy, transitions: Array, config: Config, rng: np.random.G
     return replace(policy, theta=greedy(q), q=q, counts=counts, weights=weights)  # random's Q is 0
 
 
-def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
-    policy, opinions = make_policy(env, config, state), flatdim(env.action_space)
+def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
+    policy = make_policy(env, config, state)
+    env = Guarded(env)
+    opinions = flatdim(env.action_space)
     model, desired = local_model(opinions), desired_states(opinions)
     while policy.steps < config.steps:
-        # Seeded afresh, so that a resumed run draws the same numbers as an unbroken one.
-        rng = np.random.default_rng([config.seed, int(policy.steps)])
+        rng = np.random.default_rng([config.seed, int(policy.steps)])  # so resuming changes nothing
         returns, new_steps, transitions = experience(env, policy, config.batch_steps, rng)
         policy = improve(policy, transitions, config, rng)
 
@@ -311,7 +281,49 @@ def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[t
         yield row, policy
 
 
-# The algorithm ends here. The task and its picture follow, and then the checks.
+# The algorithm ends here. What follows is the task, and saves what is learned.
+@dataclass
+class Policy:
+    """All that is learned. Calling it gives the action for one observation."""
+
+    randomness: float
+    theta: Array  # π before Eq. (7), with a row for each local state
+    q: Array
+    counts: Array  # N(s, a, s')
+    population: Array  # ga's policies
+    weights: Array  # of dqn's network
+    steps: int = 0
+    episodes: int = 0
+
+    def __post_init__(self) -> None:
+        self.states = local_states(self.theta.shape[1])
+        self.edges = mix(self.theta, self.randomness).cumsum(axis=1)[:, :-1]
+
+    def __call__(self, obs: Array) -> int:
+        *view, dice = obs  # it draws by the dice, a uniform number that the environment gives
+        return int(self.edges[self.states[tuple(view)]].searchsorted(dice, "right"))
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
+
+    def state(self) -> dict[str, Array]:
+        names = [field.name for field in fields(self) if field.name != "randomness"]
+        return {name: np.array(getattr(self, name)) for name in names}
+
+
+def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
+    """The policy that was saved as `state`, or else one that has learned nothing."""
+    require(hasattr(env.unwrapped, "opinions"), "the only task is Consensus-v0: leave --env out")
+    if state:
+        return Policy(config.randomness, **state)
+    opinions = flatdim(env.action_space)
+    states = len(local_states(opinions))
+    q, counts = np.zeros((states, opinions)), np.zeros((states, opinions, states))
+    rng = np.random.default_rng([config.seed, 0, 3])
+    population = rng.dirichlet(np.ones(opinions), (config.population, states))
+    return Policy(config.randomness, greedy(q), q, counts, population, np.zeros(0, np.float32))
+
+
 class Consensus(gym.Env):
     """Each step costs 1, and is the turn of a random agent that disagrees with a neighbour."""
 
@@ -388,16 +400,18 @@ def read_run(folder: Path) -> tuple[Config, dict]:
     return config, dict(np.load(folder / "checkpoint.npz"))
 
 
-def draw_pictures(folder: Path, rows: list[dict]) -> None:
+def draw_pictures(folder: Path, stats: Any) -> None:
     """The utils section calls this at the end of a run, for randomness.png."""
     config, checkpoint = read_run(folder)
     if checkpoint["steps"] < config.steps and checkpoint["best_return"] < config.goal:
         return  # the sweep takes seconds, and this run was stopped
-    levels, means, errors = [0, 0.05, 0.15, 0.3, 0.5, 0.75, 1], [], []
+    levels = [0, 0.05, 0.15, 0.3, 0.5, 0.75, 1]
+    means, errors = [], []
     with make_env(config) as env:
+        best = make_policy(env, config, stats.best)
         for level in levels:
-            policy = replace(best_policy(env, config, checkpoint), randomness=level)
-            results = evaluate(env, policy, [config.seed, 0, 4], config.eval_episodes)
+            policy = replace(best, randomness=level)
+            results = evaluate(env, policy, starts(config, 4, config.eval_episodes))
             means.append(-results["eval_return"].mean())
             errors.append(results["eval_error"])
         limit = env.spec.max_episode_steps
@@ -411,7 +425,30 @@ def draw_pictures(folder: Path, rows: list[dict]) -> None:
     figure.savefig(folder / "randomness.png")
 
 
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        usable = terminated or truncated or np.isfinite(obs).all()  # the last one is never used
+        require(usable and abs(reward) < np.inf, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -419,31 +456,66 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "batch_steps generations step_size planning hidden"
+    check_ranges(config, above_zero=sizes, from_zero="gamma", up_to_one="randomness step_size")
+    require(config.gamma < 1, "gamma must be below 1")
+    require(2 <= config.agents < np.inf, "agents must be 2 or more")
+    require(config.opinions in [2, 3], "opinions must be 2 or 3")
+    require(2 <= config.population < np.inf, "population must be 2 or more")
+    methods = ["random", "ga", "dp", "learned", "q", "dyna", "dqn"]
+    require(config.method in methods, f"method must be one of {methods}")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
         raise ValueError("""env_kwargs must be JSON text, such as '{"size": 5}'""") from None
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "swarm_consensus"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {}
+
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -453,153 +525,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

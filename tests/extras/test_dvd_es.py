@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import islice
 from types import SimpleNamespace
 
@@ -135,3 +136,20 @@ def test_a_run_draws_every_agents_path(monkeypatch):
     folder = dvd_es.run(dvd_es.preset(steps=1, population=3, pairs=1, eval_episodes=1))
     lengths = [len(line.get_xdata()) for line in figures[-1].self.axes[0].lines]
     assert (folder / "paths.png").exists() and lengths.count(60) == 3
+
+
+@pytest.mark.parametrize("other_is_better", [True, False])
+def test_the_better_of_the_leader_and_the_other_agents_is_saved(
+    other_is_better, monkeypatch, no_pictures
+):
+    def train(env, config):
+        policy = dvd_es.make_policy(env, config)
+        thetas = np.zeros((2, policy.theta.size))
+        thetas[:, -1] = 0.5, 1 if other_is_better else -1  # the last bias is the action
+        policy = replace(policy, theta=thetas[0], agents=thetas)
+        yield {"steps": 1, "episodes": 1, "train_return": 0}, policy
+
+    monkeypatch.setattr(dvd_es, "train", train)
+    monkeypatch.delattr(dvd_es, "draw_pictures")
+    config = dvd_es.Config("own_tasks:Fading-v0", steps=1, env_kwargs='{"episodes": 1e6}')
+    close(dvd_es.load_policy(dvd_es.run(config))(np.ones(1)), [1 if other_is_better else 0.5])

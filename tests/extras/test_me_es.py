@@ -1,9 +1,11 @@
 import math
+from dataclasses import replace
 from itertools import islice
 
 import me_es
 import numpy as np
 import pytest
+import toy_envs
 from helpers import close, iterate, spy
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,3 +106,26 @@ def test_a_run_draws_every_cell(env, descriptor, monkeypatch, no_pictures):
     returns = np.load(folder / "checkpoint.npz")["returns"]
     close(tiles[0].mappable.get_array(), np.sort(returns))
     assert len(figures) == 2 and len(returns) > 1
+
+
+def test_a_last_observation_that_is_nan_is_no_behaviour():
+    env = toy_envs.Toy(obs=lambda: np.float32([np.nan if env.t else 0]))
+    with pytest.raises(ValueError, match="environment returned NaN"):
+        next(me_es.train(env, me_es.Config(descriptor=(0,))))
+
+
+@pytest.mark.parametrize("other_is_better", [True, False])
+def test_a_lucky_top_elite_loses_to_a_better_one(other_is_better, monkeypatch, no_pictures):
+    def train(env, config):
+        policy = me_es.make_policy(env, config)
+        thetas = np.zeros((2, policy.theta.size))
+        thetas[:, -1] = 0.5, 1 if other_is_better else -1  # the last bias is the action
+        policy = replace(policy, theta=thetas[0], elites=thetas, returns=np.array([9.0, 8]))
+        yield {"steps": 1, "episodes": 1, "train_return": 0}, policy
+
+    monkeypatch.setattr(me_es, "train", train)
+    monkeypatch.delattr(me_es, "draw_pictures")
+    config = me_es.Config(
+        "own_tasks:Fading-v0", steps=1, env_kwargs='{"episodes": 1e6}', descriptor=(0,)
+    )
+    close(me_es.load_policy(me_es.run(config))(np.ones(1)), [1 if other_is_better else 0.5])

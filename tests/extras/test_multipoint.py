@@ -6,14 +6,16 @@ import multipoint
 import numpy as np
 import pytest
 import toy_envs
-from helpers import close, iterate, spy
+from helpers import close, iterate, read_log, spy
 from hypothesis import given
 from hypothesis import strategies as st
 
 
-def test_ranks_share_ties():
-    ranks = multipoint.ranks(np.array([3, 1, 1, 2]))
-    close(ranks - ranks.mean(), [1.5, -1, -1, 0.5])
+def test_ties_share_a_rank_so_the_other_measure_decides():
+    for best, values in [(1, [9, 3, 1, 2.0]), (2, [9, 1, 3, 2.0]), (3, [9, 1, 2, 3.0])]:
+        values, tied = np.array(values), np.array([9, 0, 0, 0.0])
+        assert multipoint.choose_anchors(values, tied[:, None], 2) == [0, best]
+        assert multipoint.choose_anchors(tied, 9 + (values[:, None] % 9), 2) == [0, best]
 
 
 def test_a_fit_clone_loses_to_a_nearly_as_fit_stranger():
@@ -72,7 +74,7 @@ def test_a_late_actor_is_kept_and_can_still_win(monkeypatch):
         if late := first.acquire(blocking=False):
             slow.append(policy.theta)
             assert gate.wait(60)
-        return multipoint.Episode(policy.theta, np.ones((1, 1)), {}, 100.0 if late else 0.0)
+        return multipoint.Episode(policy.theta, np.ones((1, 1)), {}, 100.0 if late else 0.0, 1)
 
     first, gate, slow = threading.Lock(), threading.Event(), []
     monkeypatch.setattr(multipoint, "rollout", rollout)
@@ -126,3 +128,22 @@ def test_it_learns():
     env, config = toy_envs.Follow(length=20), multipoint.Config(steps=5000, noise=0.1, hidden=4)
     *_, (_, policy) = multipoint.train(env, config)
     close([policy(np.array([x]))[0] for x in (-0.8, 0, 0.8)], [-0.4, 0, 0.4], 0.1)
+
+
+def test_a_champions_sum_that_is_nan_blames_the_environment():
+    class Informing(toy_envs.Follow):
+        def step(self, action):
+            *result, _ = super().step(action)
+            return *result, {"up": np.nan}
+
+    with pytest.raises(ValueError, match="environment returned NaN"):
+        next(multipoint.train(Informing(), multipoint.Config(champions=("up",))))
+
+
+def test_a_run_has_an_environment_for_each_worker_and_they_change_no_result(
+    monkeypatch, no_pictures
+):
+    calls = spy(monkeypatch, multipoint, "train")
+    configs = [multipoint.Config("Follow-v0", steps=200, workers=n) for n in [1, 3]]
+    alone, together = (read_log(multipoint.run(config)) for config in configs)
+    assert alone == together and len(set(calls[1].more_envs)) == 2

@@ -121,3 +121,22 @@ def test_a_run_is_scored_by_its_exploitability(no_pictures):
     close([float(row["eval_return"]) for row in rows], -exploitabilities)
     close(json.loads((folder / "score.json").read_text())["mean"], -exploitabilities.min())
     assert self_play.load_policy(folder)(11) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (gym.wrappers.TimeLimit(self_play.Kuhn(), 2), "a hand was cut short"),
+        (gym.wrappers.TransformReward(self_play.Kuhn(), lambda _: np.nan), "returned NaN"),
+    ],
+)
+def test_a_faulty_game_is_named(env, words):
+    with pytest.raises(ValueError, match=words):
+        next(self_play.train(env, self_play.Config()))
+
+
+def test_a_transition_that_is_learned_from_twice_is_one_step(monkeypatch):
+    play_hand, moves = self_play.play_hand, spy(monkeypatch, self_play.Kuhn, "step")
+    monkeypatch.setattr(self_play, "play_hand", lambda *args: 2 * play_hand(*args))
+    row, _ = next(self_play.train(self_play.Kuhn(), self_play.Config(batch_episodes=20)))
+    assert row["steps"] == len(moves)

@@ -2,6 +2,7 @@ import sys
 from dataclasses import replace
 from itertools import islice, product
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import swarm_consensus as swarm
@@ -140,7 +141,7 @@ def test_learning_halves_the_random_policys_steps():
     env, config = swarm.Consensus(), swarm.Config(method="dyna", steps=4000)
     *_, (_, learned) = swarm.train(env, config)
     before, after = (
-        swarm.evaluate(env, policy, [0], 40)["eval_return"].mean()
+        swarm.evaluate(env, policy, list(range(40)))["eval_return"].mean()
         for policy in [swarm.make_policy(env, config), learned]
     )
     assert after > before / 2
@@ -164,3 +165,12 @@ def test_a_finished_run_logs_its_error_and_draws_the_sweep(monkeypatch):
     close(float(read_log(folder)[0]["eval_error"]), abs(first - second) / 2)
     assert [x.policy.randomness for x in evaluations[-7:]] == [0, 0.05, 0.15, 0.3, 0.5, 0.75, 1]
     assert (folder / "randomness.png").exists()
+
+
+def test_the_size_of_the_tasks_rewards_does_not_reach_the_network():
+    config = swarm.Config(method="dqn", batch_steps=20)
+    costly = gym.wrappers.TransformReward(swarm.Consensus(), lambda reward: 10 * reward - 10)
+    row, policy = next(swarm.train(swarm.Consensus(), config))
+    costly_row, twin = next(swarm.train(costly, config))
+    close(costly_row["train_return"], 20 * row["train_return"])
+    np.testing.assert_equal(twin.state(), policy.state())
