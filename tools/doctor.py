@@ -21,6 +21,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 os.environ["OMP_NUM_THREADS"] = "1"  # read on import; small networks are fastest on one thread
@@ -37,11 +38,14 @@ from examination.loading import (
     Unfit,
     current_line,
     is_theirs,
+    put_theirs_first,
     their_line,
 )
+from examination.promises import CHECKS, MADE_BY, try_check
 from examination.scratch import SCRATCH
 from examination.script import Script
 from examination.script_ladder import ScriptExamination
+from examination.subject import Broken, Subject
 from examination.tasks import Misuse, Task
 
 NOTHING, FAULT, UNEXAMINED = 0, 1, 2
@@ -95,7 +99,22 @@ def conclude(results: Iterator[Result], notes: dict[str, str], screen: Screen) -
     return NOTHING
 
 
-def agent_results(examination: Examination, args: argparse.Namespace, screen: Screen) -> Iterator:
+def promise_results(subject: Subject) -> Iterator[Result]:
+    """Up to the first promise that is broken. Only a copy of one of our scripts makes any."""
+    for check in MADE_BY.get(subject.name, []):
+        try:
+            outcome = try_check(subject, check)
+        except Exception:  # an edited copy need not accept the settings that a check gives it
+            outcome = False
+        if isinstance(outcome, Broken):
+            yield Result(outcome.promise, "", "no", broken=outcome.seen)
+            return
+        yield Result(CHECKS[check][1], "", "yes" if outcome else "not tried")
+
+
+def agent_results(
+    examination: Examination, subject: Subject, args: argparse.Namespace, screen: Screen
+) -> Iterator[Result]:
     taken = examination.find_actions([args.actions] if args.actions else ["discrete", "box"])
     for actions, error in examination.refusals.items():
         if not taken:
@@ -105,7 +124,13 @@ def agent_results(examination: Examination, args: argparse.Namespace, screen: Sc
     if not taken:
         raise Unfit(f"{args.file} does not run.")
     yield Result("Conduct", "", "yes")
-    yield from examination.results(taken)
+    verdicts = []
+    for result in examination.results(taken):
+        verdicts.append(result.verdict)
+        yield result
+    if "no" not in verdicts:
+        subject.actions = taken
+        yield from promise_results(subject)
 
 
 def script_results(examination: ScriptExamination, screen: Screen) -> Iterator[Result]:
@@ -130,14 +155,20 @@ def examine_agent(args: argparse.Namespace, screen: Screen, watchdog: Watchdog) 
 
     path = find(args.file)
     screen.say(report.RIGHTS.format(path=path))
-    sys.path.insert(0, str(path.resolve().parent))  # for its own imports, as `python FILE` does
+    # For its own imports, as `python FILE` does. The folder of a shipped script is not theirs.
+    put_theirs_first(*([path.parent] if Path(args.file).is_file() else []), Path.cwd())
     # Its lines are quoted from another folder, where a relative path finds nothing.
     linecache.cache[str(path)] = (0, None, linecache.getlines(str(path)), str(path))
     stand_ins.install()
     if offers_a_function(path) and not args.flags:
         with suppress(TrainsOnImport), SCRATCH.entered():
-            examination = Examination(load(path), args.seed, show)
-            return conclude(agent_results(examination, args, screen), examination.notes, screen)
+            module = ModuleType("student")
+            examination = Examination(load(path, module), args.seed, show)
+            subject = Subject(
+                module, str(getattr(module, "NAME", "")), [], args.seed, watchdog.feed
+            )
+            results = agent_results(examination, subject, args, screen)
+            return conclude(results, examination.notes, screen)
     if args.actions:
         raise Unfit("--actions is not for a script, which chooses its own environment.")
     stand_ins.install_for_a_script()

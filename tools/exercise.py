@@ -31,6 +31,7 @@ from runfolder.scripts import SHIPPED, TOOLS
 # Seconds. The marker stops loops itself, unless a single call freezes Python. This is for that
 # case, and is long so that a busy machine does not reach it.
 PATIENCE = 3600
+TIMEOUT = 15  # seconds for one test, unless --timeout says otherwise
 
 
 def create(path: Path, encoding: str) -> TextIO:
@@ -41,10 +42,11 @@ def create(path: Path, encoding: str) -> TextIO:
         sys.exit(f"Stopped: {path} is left as it is: {error.strerror}")
 
 
-def check(script: str, path: str, timeout: float) -> tuple[str, str, bool]:
+def check(script: str, path: str, timeout: float, seed: int = 0) -> tuple[str, str, bool]:
     """Mark a file in a process of its own. Gives the report, any trouble, and whether it passed."""
     # -P keeps the marker's folder off the path, where it could hide a student's own modules.
-    marker = [sys.executable, "-P", str(TOOLS / "marking/marker.py"), script, path, str(timeout)]
+    marker = [sys.executable, "-P", str(TOOLS / "marking/marker.py"), script, path]
+    marker += [str(timeout), str(seed)]
     # Files and not pipes, which anything that the student's code started could hold open.
     with TemporaryFile() as out, TemporaryFile() as errors:
         try:
@@ -110,7 +112,9 @@ def main() -> None:
     action.add_argument("--check", nargs="+", metavar="FILE", help="check these files' answers")
     parser.add_argument("--whole", action="store_true", help="leave out the networks and train too")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each file here")
-    parser.add_argument("--timeout", type=float, default=15, help="seconds that a test may take")
+    parser.add_argument(
+        "--timeout", type=float, default=TIMEOUT, help="seconds that a test may take"
+    )
     words = sys.argv[1:]
     if words[-1:] and words[-1] in names and not set(words[:-1]) & set(names):
         words.insert(0, words.pop())  # or else --check FILE SCRIPT would take both for files

@@ -1,20 +1,19 @@
 """The doctor's rungs by enumeration, a few patients, and its answers to files that do not run."""
 
 import runpy
+import sys
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from examination import agent, ladder, report, rungs, trial
+from examination import agent, ladder, report, rungs
+from examination.promises import PROMISES
 from helpers import ROOT, python, source
+from measuring import trial
+from trial.consulting import consult, doctor
 
 CASES = runpy.run_path(ROOT / "tests/trial/cases.py")
-
-
-def doctor(text, *flags):
-    Path("mine.py").write_text(text, encoding="utf-8")
-    return python(ROOT / "tools/doctor.py", "mine.py", *flags)
 
 
 def mean_return(kind, side, actions, gamma=1.0, episodes=3):
@@ -184,6 +183,44 @@ def test_each_cause_quotes_a_real_line_and_links_its_entry():
     for cause in report.CAUSES.values():
         assert cause.line in (ROOT / cause.file).read_text(encoding="utf-8")
         assert cause.line in entries[cause.heading]
+    assert all(f"| {x.ability} |" in page for x in PROMISES.values())
+
+
+def test_a_copy_of_our_script_is_held_to_its_promises():
+    # The ladder forgives this bug, and has its own tests. So it is left out here, for speed.
+    text = source("ppo", [("- old_log_probs[i])", "- pi.log_prob(actions[i]).detach())")])
+    text += "\nfrom examination.ladder import Examination\nExamination.results = lambda *_: []\n"
+    result = doctor(text, "--actions", "discrete")
+    (failed,) = [line for line in result.stdout.splitlines() if "  NO" in line]
+    assert result.returncode == 1 and PROMISES["Clip"].ability in failed, result
+    assert result.stdout.count("  yes") == 4 and "computed afresh" in result.stdout
+
+
+def test_a_policy_with_a_memory_is_cleared_before_each_round():
+    class Counter:
+        calls = 0
+
+        def __call__(self, obs):
+            self.calls += 1
+            return self.calls % 2 if self.calls <= rungs.Cue.choices else 0
+
+        def reset(self):
+            self.calls = 0
+
+    assert (rungs.Cue().ask(Counter()) == 1).all()
+
+
+def test_the_students_modules_come_before_ours():
+    task = "import gymnasium as gym\ngym.register('Mine-v0', gym.spec('CartPole-v1').entry_point)\n"
+    Path("watch.py").write_text(task)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(sys.modules, "watch", raising=False)
+        result = consult("--env", "watch:Mine-v0")
+        assert result.returncode == 0 and "No fault found" in result.stdout, result
+        result = doctor("import watch\nraise ValueError(watch.__file__)", file="work/mine.py")
+        assert f"ValueError: {Path('watch.py').resolve()}" in result.stderr, result
+    result = consult("--env", "./watch:Mine-v0")
+    assert result.returncode == 2 and "is a path" in result.stderr
 
 
 @pytest.mark.parametrize(

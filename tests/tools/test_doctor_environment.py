@@ -9,7 +9,8 @@ import pytest
 from examination import environment
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from gymnasium.wrappers import TransformAction, TransformObservation, TransformReward
-from helpers import ROOT, python, snippet
+from helpers import snippet
+from trial.consulting import consult
 
 
 @pytest.fixture
@@ -106,7 +107,7 @@ def test_the_quirks_of_hand_written_environments(kind, words, examine):
 
 @pytest.mark.parametrize(("name", "status"), [("MountainCar-v0", 0), ("Nothing-v0", 2)])
 def test_gymnasiums_own_tasks_get_notes_at_most(name, status):
-    result = python(ROOT / "tools/doctor.py", "--env", name)
+    result = consult("--env", name)
     assert result.returncode == status and ("Note: " in result.stdout) == (status == 0)
 
 

@@ -8,22 +8,18 @@ from unittest.mock import patch
 import gymnasium as gym
 import numpy as np
 import pytest
-from examination import report, rungs, trial
+from examination import report, rungs
 from examination.clock import Meter
 from examination.disguise import Disguise
-from helpers import ROOT, python
+from helpers import ROOT
+from measuring import trial
+from trial.consulting import doctor
 
 
 def script(name, old="", new=""):
     text = (ROOT / f"tests/trial/scripts/{name}.py").read_text(encoding="utf-8")
     assert not old or text.count(old) == 1
     return text.replace(old, new)
-
-
-def doctor(text, *flags, file="mine.py"):
-    Path(file).parent.mkdir(exist_ok=True)
-    Path(file).write_text(text, encoding="utf-8")
-    return python(ROOT / "tools/doctor.py", file, *flags)
 
 
 def files():

@@ -56,10 +56,13 @@ MISTAKES = {
             ("clipped_loss", "-torch.min(", "-torch.max("),
             ("value_loss", "((values - targets) ** 2)", "((values[:, None] - targets) ** 2)"),
         ],
-        [("clipped_loss", "ratios.clamp(1 - clip, 1 + clip)", "ratios.clamp(0.8, 1.2)")],
         [
-            ("gae", "(1 - terminated) * (1 - truncated)", "1 - terminated"),
-            ("clipped_loss", "torch.min(ratios * advantages, ratios", "(ratios"),
+            ("clipped_loss", "ratios.clamp(1 - clip, 1 + clip)", "ratios.clamp(0.8, 1.2)"),
+            ("gae", "weights[t] * advantages[t + 1]", "weights[t] * advantages[t + 1].mean()"),
+        ],
+        [
+            ("gae", "(1 - terminated) * (1 - truncated)", "(1 - terminated)"),
+            ("clipped_loss", "torch.min(unclipped, clipped)", "clipped"),
         ],
     ],
     "ddpg_quadcopter": [
@@ -93,7 +96,9 @@ MISTAKES = {
             ("explore", "rng.random() < epsilon", "rng.random() > epsilon"),
         ]
     ],
-    "td3": [[("smooth", ".clamp(-0.5, 0.5)", ""), ("next_value", "amin(0)", "mean(0)")]],
+    "td3": [
+        [("smooth", ".clamp(-0.5, 0.5)", ""), ("next_value", "torch.min(q1, q2)", "(q1 + q2) / 2")]
+    ],
 }
 # Other right answers: another order of random numbers, other networks, losses and defaults, or
 # without what is not marked.
@@ -116,12 +121,12 @@ ALTERNATIVES = {
         *[(f"if config.{x}:", "if False:") for x in ["anneal", "scale_rewards", "normalize"]],
     ],
     "dqn": [("nn.ReLU", "nn.Tanh"), ("functional.mse_loss", "functional.smooth_l1_loss")],
-    "td3": [("self.critics[0](obs,", "self.critics[-1](obs,")],
+    "td3": [("-self.critics[0](obs,", "-self.critics[-1](obs,")],
     "reinforce": [
         ("    if standardize:", "    if False:"),
         ("choose_baselines(config.baseline,", "choose_baselines('mean',"),
         (
-            "    returns, later = np.zeros(len(rewards)), 0.0\n",
+            "    later = 0.0\n",
             "    n = len(rewards)\n"
             "    return np.array([rewards[t:] @ gamma ** np.arange(n - t) for t in range(n)])\n",
         ),
@@ -135,11 +140,6 @@ ALTERNATIVES = {
         ("torch.rand(layer.out_features) < 0.5", "torch.randn(layer.out_features) > 0"),
     ],
 }
-
-
-@pytest.fixture(autouse=True)
-def own_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())  # the marker adds the student's folder
 
 
 def mark(name, text, training=True, seconds=15):
@@ -158,6 +158,7 @@ def test_an_exercise_lacks_the_equations_and_nothing_else(name):
     original = source(name)
     answers = dict(functions(original))
     numbered = {x for x in answers if (ast.get_docstring(answers[x]) or "").startswith("Eq. (")}
+    numbered -= {"refit_full", "perturb_full"}  # CEM's optional variant
     assert set(EQUATIONS[name]) == numbered == {x.equation for x in checks_of(name).values()}
     for hints in [EQUATIONS[name], EQUATIONS[name] | HINTS[name]]:
         text = blank(original, hints)
@@ -183,6 +184,12 @@ def test_each_name_in_a_hint_is_in_the_script(name):
 @pytest.mark.parametrize("name", EQUATIONS)
 def test_right_answers_pass_without_the_utils_section(name):
     text = source(name, ALTERNATIVES.get(name, [])).partition("# --- utils: begin")[0]
+    assert mark(name, text) == dict.fromkeys([*EQUATIONS[name], "training"], "right")
+
+
+@pytest.mark.parametrize("name", ["ars", "ppo", "td3"])
+def test_a_right_answer_to_the_last_releases_exercise_keeps_full_marks(name):
+    text = (ROOT / f"tests/stored/scripts/{name}.py.txt").read_text(encoding="utf-8")
     assert mark(name, text) == dict.fromkeys([*EQUATIONS[name], "training"], "right")
 
 
@@ -215,9 +222,10 @@ def test_a_whole_exercise_lacks_train_too(monkeypatch, capsys):
 
 
 def test_a_script_without_a_lesson_has_no_exercise(monkeypatch, capsys):
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="^2$"):
         run(monkeypatch, "sac", "--out", "mine.py")
-    assert "hill_climbing" in capsys.readouterr().err and not Path("mine.py").exists()
+    said = capsys.readouterr().err
+    assert re.search("invalid choice: 'sac'.*hill_climbing", said) and not Path("mine.py").exists()
 
 
 @pytest.mark.parametrize(
@@ -244,11 +252,11 @@ def test_a_file_whose_pool_trains_at_import_is_told_so():
 @pytest.mark.parametrize(
     ("name", "old", "new", "words"),
     [
-        ("cem", "config.elites), config.extra_noise", "config.population), 0", "better action"),
+        ("cem", "theta, sigma = refit(elite,", "_, sigma = refit(elite,", "better action"),
         ("cem", "seed=int(seed)", "seed=0", "environment properly.*episodes from the seed 0"),
         ("ars", "not (terminated or truncated)", "not terminated", "properly.*is truncated"),
         ("ars", "not (terminated or truncated)", "not truncated", "properly.*mine.py, line"),
-        ("ars", 'yield row | {"spread": shifted.std()}, policy', "yield from ()", "got: nothing"),
+        ("ars", "yield row, policy", "yield from ()", "got: nothing"),
         ("cem", "not (terminated or truncated):", "env.reset():", "steps and no row"),
         # A tiny task forgives these, and the marker names their line.
         ("ppo", "optimizer.zero_grad()", "pass", "piled up.*mine.py, line"),
@@ -299,7 +307,7 @@ def test_a_loop_that_swallows_the_interrupt_is_stopped():
 def test_an_answer_that_only_overflows_is_told_so():
     answer = "    powers = gamma ** np.arange(len(rewards))\n"
     answer += "    return (rewards * powers)[::-1].cumsum()[::-1] / powers\n"
-    edit = ("    returns, later = np.zeros(len(rewards)), 0.0\n", answer)
+    edit = ("    later = 0.0\n", answer)
     verdicts = mark("reinforce", source("reinforce", [edit]), training=False)
     assert verdicts["reward_to_go"].startswith("wrong only on extreme numbers")
 
@@ -336,11 +344,12 @@ def test_a_class_gets_a_row_each_whatever_the_others_do():
     assert Path("a.csv").read_bytes() == sheet
 
 
-def test_marking_needs_nothing_from_the_test_suite():
+def test_marking_needs_nothing_from_the_test_suite_and_finds_the_students_own_modules():
     Path("sitecustomize.py").write_text(
         "import sys; sys.modules.update(pytest=None, hypothesis=None)"
     )
-    Path("mine.py").write_text(source("cem"), encoding="utf-8")
+    Path("compare.py").write_text("MINE = True")  # tools/ has one too
+    Path("mine.py").write_text("from compare import MINE\n" + source("cem"), encoding="utf-8")
     result = python(
         ROOT / "tools/exercise.py", "--check", "mine.py", "cem", env={"PYTHONPATH": "."}
     )

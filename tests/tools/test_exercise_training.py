@@ -1,47 +1,28 @@
 """The training mark: bugs in the loop lose it, and right answers keep it."""
 
-import sys
 import time
 from pathlib import Path
 
 import pytest
+from examination import promises, subject
 from examination.report import RUNGS
 from helpers import edited, source
 from marking import learning_checks, marker
 from marking.trials import TRIALS
+from trial.submissions import KNOWN_BUGS, STYLES, in_another_style, planted_bugs, with_bug
 
-DQN_TARGETS = """\
-            next_values = next_value(next_q, slow_next_q, self.config.double)
-            targets = td_target(rewards, terminated, next_values, self.config.gamma)
-"""
 DQN_FOLLOW = "follow(self.target_critic, self.critic, self.config.tau)"
-DQN_EXPLORE = "explore(learner.critic(tensor(obs)), epsilon, rng)"
-DQN_HARD_COPY = """self.updates = getattr(self, "updates", 0) + 1
-        if self.updates % 100 == 0:
-            self.target_critic.load_state_dict(self.critic.state_dict())"""
 TD3_FOLLOW = "follow(self.target_critics, self.critics, self.config.tau)"
-NEXT_OBS = "obs = np.array(next_obs)"
+NEXT_OBS = "obs = next_obs"
 UNSCALED = "(1 - fraction) * space.low + fraction * space.high", "2 * fraction.clip(0, 1) - 1"
-FIRST_REWARD = "episode.sum() for episode in rewards]\n", "episode[0] for episode in rewards]\n"
-
-
-def dqn_without_its_equations(mask):
-    targets = f"            targets = rewards + self.config.gamma * {mask} * slow_next_q.amax(1)\n"
-    choice = "int(learner.critic(tensor(obs)).argmax())"
-    choice += " if np.random.rand() > epsilon else np.random.randint(env.action_space.n)"
-    return [(DQN_TARGETS, targets), (DQN_FOLLOW, DQN_HARD_COPY), (DQN_EXPLORE, choice)]
+FIRST_REWARD = "rewards.sum() for rewards in played", "rewards[0] for rewards in played"
 
 
 # As (script, the task that shows it, right text, wrong text).
 BUGS = [
     ("hill_climbing", "Cue", "score, candidates, scores)\n", "-score, candidates, -scores)\n"),
-    (
-        "hill_climbing",
-        "Cue",
-        "score, scores = means[0], means[1:]",
-        "score, scores = means[0], means[:-1]",
-    ),
-    ("hill_climbing", "Delay", "(episode, config.gamma)", "(episode, 0.1)"),
+    ("hill_climbing", "Cue", "np.array(means[1:])", "np.array(means[:-1])"),
+    ("hill_climbing", "Delay", "(rewards, config.gamma)", "(rewards, 0.1)"),
     ("hill_climbing", "Reach", *UNSCALED),
     ("cem", "Cue", "theta=theta, sigma=sigma, steps", "sigma=sigma, steps"),
     ("cem", "Pairing", *FIRST_REWARD),
@@ -54,20 +35,30 @@ BUGS = [
         "epsilon_from(seed + 1, policy.theta.size) for",
     ),
     ("openai_es", "Cue", "adam_step(d, moments", "adam_step(gradient, moments"),
-    ("reinforce", "Cue", "torch.cat(actions))", "torch.cat(actions[::-1]))"),
-    ("reinforce", "Explore", "[-1]).sample())", "[-1]).mode)"),
+    (
+        "reinforce",
+        "Cue",
+        "episode.actions for episode in episodes",
+        "x.actions for x in episodes[::-1]",
+    ),
+    ("reinforce", "Explore", "(obs)).sample()", "(obs)).mode"),
     (
         "reinforce",
         "Pairing",
-        "reward_to_go(episode, config.gamma) for",
-        "reward_to_go(episode[::-1], config.gamma) for",
+        "reward_to_go(episode.rewards,",
+        "reward_to_go(episode.rewards[::-1],",
     ),
-    ("reinforce", "Delay", "reward_to_go(episode, config.gamma) for", "np.array(episode) for"),
+    (
+        "reinforce",
+        "Delay",
+        "reward_to_go(episode.rewards, config.gamma)",
+        "np.array(episode.rewards)",
+    ),
     (
         "reinforce",
         "Leak",
         "tensor(np.concatenate(to_go))",
-        "tensor(reward_to_go(sum(rewards, []), config.gamma))",
+        "tensor(reward_to_go(sum([x.rewards for x in episodes], []), config.gamma))",
     ),
     (
         "ppo",
@@ -75,7 +66,7 @@ BUGS = [
         "ratios, advantages[i], config.clip",
         "ratios, advantages[: len(i)], config.clip",
     ),
-    ("ppo", "Pairing", "obs, total = next_obs, total", "obs, total = obs, total"),
+    ("ppo", "Pairing", "current[n] = next_obs[t, n]", "pass"),
     ("ppo", "Delay", "config.gamma, config.lam)", "0, config.lam)"),
     (
         "ppo",
@@ -90,7 +81,6 @@ BUGS = [
         "next_values * (1 - terminated), 0 * terminated, truncated, config",
     ),
     ("ppo", "Reach", *UNSCALED),
-    ("dqn", "Explore", DQN_EXPLORE, DQN_EXPLORE.replace("epsilon", "0")),
     ("dqn", "Pairing", NEXT_OBS, "pass"),
     ("dqn", "Pairing", "replay.add(obs, action", "replay.add(next_obs, action"),
     ("dqn", "Delay", "self.target_critic(next_obs)", "self.target_critic(obs)"),
@@ -122,22 +112,21 @@ def trial_of(name, rung):
     return next(trial for trial in TRIALS[name] if trial.rung.__name__ == rung)
 
 
-@pytest.fixture
-def mark(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())  # the marker adds the student's folder
+def mark(name, text):
+    Path("mine.py").write_text(text, encoding="utf-8")
+    return dict(marker.verdicts(name, Path("mine.py"), 15))
 
-    def verdicts(name, edits):
-        Path("mine.py").write_text(source(name, edits), encoding="utf-8")
-        return dict(marker.verdicts(name, Path("mine.py"), 15))
 
-    return verdicts
+def outcome(name, check, script):
+    actions = list(dict.fromkeys(trial.actions for trial in TRIALS[name]))
+    return promises.try_check(subject.Subject(script, name, actions), check)
 
 
 @pytest.mark.parametrize(
     ("name", "rung", "old", "new"), BUGS, ids=[f"{name}-{rung}" for name, rung, *_ in BUGS]
 )
 def test_a_bug_in_the_loop_fails_the_task_that_needs_it(name, rung, old, new, monkeypatch):
-    # The longer tries take nine times as long, so only the DQN submissions below get them.
+    # The longer tries take nine times as long, so only the DQN submission below gets them.
     monkeypatch.setattr(learning_checks, "BUDGETS", [1])
     script = edited(name, (old, new))
     with pytest.raises(AssertionError, match=f"expected: it can {RUNGS[rung].ability}"):
@@ -150,20 +139,60 @@ def test_every_exercise_and_every_ability_has_a_planted_bug():
     assert {rung for _, rung, *_ in BUGS} == rungs
 
 
+def test_a_dqn_that_cannot_learn_cartpole_loses_the_training_mark():
+    verdicts = mark("dqn", source("dqn", [(DQN_FOLLOW, "pass")]))
+    assert f"wrong\n    expected: it can {RUNGS['Delay'].ability}\n" in verdicts.pop("training")
+    assert set(verdicts.values()) == {"right"}
+
+
+def test_a_right_dqn_need_not_call_its_equations():
+    assert set(mark("dqn", in_another_style("dqn")).values()) == {"right"}
+
+
+@pytest.mark.parametrize("promise", promises.PROMISES)
+def test_a_bug_in_the_loop_breaks_its_promise(promise, monkeypatch):
+    monkeypatch.setattr(subject, "BUDGETS", [1])
+    name, check, old, new = KNOWN_BUGS[promise]
+    assert outcome(name, check, edited(name, (old, new))).promise == promise
+
+
+def test_a_broken_promise_costs_the_training_mark_and_is_named(monkeypatch):
+    monkeypatch.setattr(marker, "check_training", lambda *_: None)  # the ladder forgives this bug
+    name, _, old, new = KNOWN_BUGS["Actors"]
+    verdicts = mark(name, with_bug(name, old, new))
+    report = verdicts.pop("training")
+    assert report.startswith(
+        "wrong\n    expected: it can credit each actor's rewards to that actor"
+    )
+    assert "look for: (T, N) is flattened" in report and set(verdicts.values()) == {"right"}
+
+
 @pytest.mark.parametrize(
-    ("edits", "rung"),
-    [([(DQN_FOLLOW, "pass")], "Delay"), (dqn_without_its_equations(mask="1"), "Ending")],
-    ids=["frozen target", "no done mask"],
+    ("name", "check"), [("reinforce", "credit"), ("ppo", "actors"), ("ppo", "clip")]
 )
-def test_a_dqn_that_cannot_learn_cartpole_loses_the_training_mark(edits, rung, mark):
-    verdicts = mark("dqn", edits)
-    assert f"wrong\n    expected: it can {RUNGS[rung].ability}\n" in verdicts.pop("training")
-    assert set(verdicts.values()) == {"right"}
+def test_a_gradient_in_another_style_keeps_its_promises(name, check):
+    script = edited(name)
+    exec(in_another_style(name), vars(script))
+    assert outcome(name, check, script) is True
 
 
-def test_a_right_dqn_need_not_call_its_equations(mark):
-    verdicts = mark("dqn", dqn_without_its_equations(mask="(1 - terminated)"))
-    assert set(verdicts.values()) == {"right"}
+@pytest.mark.parametrize(
+    ("check", "edits"),
+    [
+        ("actors", [("*more_envs: gym.Env, ", ""), ("[env, *more_envs]", "[env]")]),
+        ("values", [("self.critic =", "self.value ="), ("policy.critic", "policy.value")]),
+        ("credit", [("self.critic =", "self.value ="), ("policy.critic", "policy.value")]),
+    ],
+)
+def test_a_check_that_a_file_gives_no_way_to_make_is_skipped(check, edits):
+    assert outcome("ppo", check, edited("ppo", *edits)) is False
+
+
+def test_every_case_of_the_trial_applies():
+    texts = [(x["script"], with_bug(x["script"], x["old"], x["new"])) for x in planted_bugs()]
+    texts += [(name, in_another_style(name)) for name in STYLES]
+    for name, text in texts:
+        assert name in promises.MADE_BY and "train" in compile(text, name, "exec").co_names
 
 
 def test_a_file_that_seeds_nothing_plays_the_same_each_time():
@@ -185,5 +214,5 @@ def test_slow_training_is_not_taken_for_a_hang():
     pause = "__import__('time').sleep(0.02)\n        rng = np.random.default_rng([config"
     script = edited("cem", ("rng = np.random.default_rng([config", pause))
     start, seconds = time.monotonic(), 0.8 / marker.TRAINING_TIMEOUTS
-    assert marker.mark_training(script, "cem", TRIALS["cem"], Path("edited.py"), seconds) == "right"
+    assert marker.mark_training(script, "cem", {}, Path("edited.py"), seconds) == "right"
     assert time.monotonic() - start > 0.8

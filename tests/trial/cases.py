@@ -90,8 +90,8 @@ PLANTS = {
     "es_numpy": [("shuffle", "tensordot(z, noise, 1)", "tensordot(np.sort(z), noise, 1)")],
     "ppo": [
         ("mask", "gamma * (1 - terminated) * next_values", "gamma * next_values"),
-        ("leak", "lam * goes_on[t] *", "lam *"),
-        ("stale", "obs, total = next_obs, total", "obs, total = obs, total"),
+        ("leak", "lam * (1 - terminated) * (1 - truncated)", "lam + 0 * rewards"),
+        ("stale", "current[n] = next_obs[t, n]", "pass"),
         ("broadcast", "value_loss(critic(obs[i]), ", "value_loss(critic(obs[i])[:, None], "),
     ],
     "reinforce": [

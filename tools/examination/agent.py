@@ -56,8 +56,9 @@ def last_policy(module: ModuleType, task: Task, steps: int, seed: int) -> Callab
     return policy
 
 
-def load(path: Path) -> Agent:
-    module = ModuleType("student")
+def load(path: Path, module: ModuleType | None = None) -> Agent:
+    """Runs the file, in `module` if one is given."""
+    module = module or ModuleType("student")
     execute(path, module)
     if (name := getattr(module, "NAME", None)) in OWN_TASKS:
         raise Unfit(f"{name} plays only its own task, so the doctor cannot try it on tiny ones.")

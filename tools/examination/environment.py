@@ -6,11 +6,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from examination.agent import Unfit
+from examination.loading import Unfit, put_theirs_first
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, flatten, flatten_space
 from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
@@ -276,7 +277,10 @@ def excuse(
 
 def examine(name: str, seed: int, feed: Callable[[], None]) -> tuple[str, list[Finding]]:
     """A line on what was played, and the findings. `feed` is called at each step."""
-    sys.path += [".", str(ROOT), str(EXTRAS)]  # where my_env:Mine-v0 finds my_env.py
+    put_theirs_first(Path.cwd())  # where my_env:Mine-v0 finds my_env.py
+    sys.path += [str(ROOT), str(EXTRAS)]
+    if name.startswith("."):
+        raise Unfit(f"{name} is a path: name a module, as in my_env:Mine-v0")
     try:
         env = gym.make(name, disable_env_checker=True)
     except (gym.error.Error, ImportError) as error:

@@ -87,13 +87,14 @@ class Attempt:
 class Result:
     """One line of the examination."""
 
-    name: str  # a task's, or "Torch"
+    name: str  # a task's, a promise's, or "Torch"
     actions: str
     verdict: str  # "yes", "no", "note", "in part", "could not tell" or "not tried"
     attempts: list = field(default_factory=list)  # each an Attempt, or a script's Run
     findings: list[tuple[str, str, str]] = field(default_factory=list)  # cause, evidence, line
     backwards: bool = False
     causes: str = ""  # in place of its rung's
+    broken: str = ""  # what was seen, if it is a promise that was not kept
 
 
 class Examination:

@@ -13,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 TRYING_OUT = 2000  # steps that a file may play as it loads, to try an environment out
+TRAINING = {"train", "learn", "training_envs"}  # a file that is in one of these is training
 TOOLS = Path(__file__).resolve().parent.parent
 NOT_THEIRS = (str(TOOLS), "<", *(sysconfig.get_path(name) for name in ["stdlib", "purelib"]))
 
@@ -29,6 +30,11 @@ class TrainsOnImport(BaseException):
     """No `except Exception` can swallow it."""
 
 
+def put_theirs_first(*folders: Path) -> None:
+    """So that a student's my_env.py, or even compare.py, is found before any of ours."""
+    sys.path[:0] = [str(folder.resolve()) for folder in folders]
+
+
 def execute(path: Path, module: ModuleType) -> None:
     """Run the file in `module`. If it starts to train, stop it there."""
     calls = 0
@@ -38,7 +44,7 @@ def execute(path: Path, module: ModuleType) -> None:
             nonlocal calls
             calls += 1
             stack = [x for x, _ in traceback.walk_stack(None) if x.f_globals is vars(module)]
-            if calls > TRYING_OUT or {"train", "learn"} & {x.f_code.co_name for x in stack}:
+            if calls > TRYING_OUT or TRAINING & {x.f_code.co_name for x in stack}:
                 raise TrainsOnImport(
                     f"{path} starts to train as soon as it is imported."
                     ' Put the lines that do so under `if __name__ == "__main__":`.'
@@ -48,8 +54,13 @@ def execute(path: Path, module: ModuleType) -> None:
         return call
 
     plays = ["gymnasium.wrappers.OrderEnforcing.step"]  # gym.make puts it on every environment
+    # A pool's steps are taken in other threads or processes.
+    plays += [
+        "concurrent.futures.ThreadPoolExecutor.submit",
+        "multiprocessing.process.BaseProcess.start",
+    ]
     if find_spec("joblib"):
-        plays.append("joblib.Parallel.__call__")  # a pool's steps are taken in other processes
+        plays.append("joblib.Parallel.__call__")
     module.__file__, sys.modules[module.__name__] = str(path), module
     with ExitStack() as patches:
         for name in plays:

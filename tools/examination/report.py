@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from examination.ladder import CLEAR, Attempt, Result
 from examination.places import BUGS_PAGE, command
+from examination.promises import PROMISES
 
 
 class Cause(NamedTuple):
@@ -45,7 +46,7 @@ CAUSES = {
         "Shapes (N, 1) and (N,) broadcast to (N, N), which pairs every step with every other.",
         "broadcast-shapes",
         "ppo.py",
-        "self.critic = nn.Sequential(self.network.normalizer, value, nn.Flatten(0))",
+        "return nn.Sequential(normalizer, value, nn.Flatten(0))",
     ),
     "softmax": Cause(
         "A softmax runs over the batch, and not over the actions. Give it dim=-1.",
@@ -63,44 +64,44 @@ CAUSES = {
         "A stale observation: obs is never replaced by the next one.",
         "stale-or-shifted-observation",
         "extras/dqn.py",
-        "obs = np.array(next_obs)",
+        "obs = next_obs",
     ),
     "shift": Cause(
         "An observation or a reward is stored a step early or late, or an array is stored without"
         " a copy and then overwritten.",
         "stale-or-shifted-observation",
         "extras/dqn.py",
-        "replay.add(obs, action, rewards[-1], next_obs, terminated)",
+        "replay.add(obs, action, reward, next_obs, terminated)",
     ),
     "array": Cause(
         "One array is kept for every observation, and overwritten. Store a copy of each.",
         "stale-or-shifted-observation",
         "extras/dqn.py",
-        "obs = np.array(next_obs)",
+        "obs, reward = np.array(obs, float), np.array(reward).item()",
     ),
     "reward": Cause(
         "It ignores the environment's reward, and uses one of its own.",
         "a-reward-of-its-own",
         "extras/dqn.py",
-        "replay.add(obs, action, rewards[-1], next_obs, terminated)",
+        "replay.add(obs, action, reward, next_obs, terminated)",
     ),
     "term": Cause(
         "The loss or the target leaves a term out, such as the reward or the advantage.",
         "a-term-left-out",
         "ppo.py",
-        "torch.min(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)",
+        "clipped = ratios.clamp(1 - clip, 1 + clip) * advantages",
     ),
     "done": Cause(
         "`done` is never cleared, so every episode after the first has no steps.",
         "done-never-cleared",
         "ppo.py",
-        "if terminated or truncated:",
+        "if terminated[t, n] or truncated[t, n]:",
     ),
     "limit": Cause(
         "The exploration noise is far too large, or the actor's tanh is saturated.",
         "actions-stuck-at-a-limit",
         "ddpg_quadcopter.py",
-        "actions.append((act(obs) + noise).clip(-1, 1))",
+        "action = (act(obs) + noise).clip(-1, 1)",
     ),
     "shuffle": Cause(
         "Observations, actions and rewards are shuffled, sorted or indexed differently.",
@@ -137,7 +138,7 @@ CAUSES = {
         "Returns or advantages leak across a reset: their sum has no done mask.",
         "leak-across-a-reset",
         "ppo.py",
-        "advantages[t] += gamma * lam * goes_on[t] * advantages[t + 1]",
+        "weights = gamma * lam * (1 - terminated) * (1 - truncated)",
     ),
     "scale": Cause(
         "Actions are not scaled from -1 to 1 onto each number's own low and high.",
@@ -155,7 +156,7 @@ CAUSES = {
         "The environment is not reset after both kinds of ending, terminated and truncated.",
         "no-reset",
         "ppo.py",
-        "if terminated or truncated:",
+        "if terminated[t, n] or truncated[t, n]:",
     ),
     "seed": Cause(
         "Every reset gets the same seed, so it only ever sees one start. Give each its own.",
@@ -272,6 +273,8 @@ def paragraph(text: str, first: str = "", rest: str = "") -> str:
 
 
 def ability(name: str, actions: str) -> str:
+    if name in PROMISES:
+        return PROMISES[name].ability
     return RUNGS[name].ability + (" (Box)" if actions == "box" and name != "Reach" else "")
 
 
@@ -307,6 +310,10 @@ def play(result: Result) -> str:
 
 def diagnosis(result: Result) -> str:
     """The evidence against a rung that failed, and its causes."""
+    if result.broken:
+        causes = paragraph(PROMISES[result.name].causes, "  - ", "    ")
+        page = f"    See {BUGS_PAGE}#what-an-algorithm-promises"
+        return "\n".join([paragraph(result.broken), "Likely causes:", causes, page])
     parts = []
     for name, seen, where in result.findings:
         names = ALIKE.get(name, [name])

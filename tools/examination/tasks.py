@@ -154,6 +154,8 @@ class Task(gym.Env):
         states = range(self.choices)
 
         def answers() -> list[float]:
+            if hasattr(policy, "reset"):  # a round is an episode, for a policy with a memory
+                policy.reset()
             return [x for state in states for x in self.merits(state, policy(self.observe(state)))]
 
         rounds = [answers() for _ in range(3)]

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from examination.subject import takes_several
 from marking import gradient_checks
 from marking.gradient_checks import gradient
-from marking.judging import close, equation
+from marking.judging import close, equation, plain
 
 value_loss_by_hand = gradient_checks.value_loss_by_hand
 
@@ -47,6 +48,17 @@ def gae_is_the_double_sum(script: Any) -> None:
                 if ended[k] or cut[k]:
                     break
         close(gae(script, rewards, values, nexts, ended, cut, gamma=gamma, lam=lam), expected, 1e-5)
+
+
+@equation("gae", calls="a call for each of two actors, and then one for both")
+def each_actor_has_a_column(script: Any) -> None:
+    if takes_several(script):  # a file whose train takes one environment only ever has (T,)
+        rewards, values, nexts = np.random.default_rng(1).normal(size=(3, 4, 2))
+        ended, cut = np.zeros((2, 4, 2))
+        ended[1, 0] = cut[2, 1] = 1
+        columns = np.array([rewards, values, nexts, ended, cut])
+        alone = [plain(gae(script, *columns[..., n], gamma=0.9, lam=0.8)) for n in range(2)]
+        close(gae(script, *columns, gamma=0.9, lam=0.8), np.transpose(alone), 1e-5)
 
 
 @equation("clipped_loss")

@@ -23,18 +23,24 @@ EQUATIONS["ddpg_quadcopter"]["Quadcopter.derivative"] = """Give the rate of chan
     The rotors are front, left, back and right, each self.arm from the centre.
     Front and back yaw the body to the left, by self.reaction times their thrust, and the others
     to the right. Use rotation, skew and product. The wind is not marked."""
+EQUATIONS["ppo"]["gae"] = "Loop over the rows, from the last. Then the same code takes both shapes."
 EQUATIONS["erl"]["td_target"] = "With n-step targets, `gamma` is a tensor with an entry a row."
 
-LOOP = """Start from make_policy(env, config, state).
+START = """Start from make_policy(env, config, state).
+    Guarded(env) is the same task, with checks. It gives a fresh array for each observation."""
+LOOP = f"""{START}
     Until config.steps have been played:"""
 SEED = "Seed torch with config.seed."
 ROW = 'Yield a row that has "steps", "episodes" and "train_return",'
 NEW = f"{ROW} and a new Policy."
 COPY = f"""Add to policy.steps and policy.episodes.
     {ROW} and a deepcopy of the policy."""
-POOL = """Play each trial with trial(env, policy, ...). For several workers, use share_out."""
+POOL = """in_parallel(trial, envs, tasks) plays them, where envs has a Guarded for env and for each
+    of more_envs. A task is a tuple of trial's arguments, without the first."""
 STATS = "With config.normalize, then add the episodes' statistics by with_stats."
 STOCHASTIC = {
+    "make_critic": """An mlp with one output, behind the normalizer. The result has shape (N,), and
+        not (N, 1).""",
     "mlp": """An nn.Linear and an activation for each width, and then a linear output.
         Scale the last layer's first weights by `gain`.""",
     "Actor.__init__": """Call super().__init__(). flatdim(space) gives the size of either space.
@@ -53,7 +59,7 @@ DETERMINISTIC = {
     "Critic.__init__": "Call super().__init__(), and keep an mlp with one output.",
     "Critic.forward": "Concatenate the inputs. The result has shape (N,), and not (N, 1).",
 }
-REPLAY = f"""{SEED} Start from make_policy(env, config, state).
+REPLAY = f"""{SEED} {START}
     Make a Learner and a ReplayBuffer.
     Until config.steps have been played: play an episode through to_env, and add each step's
     (obs, action, reward, next_obs, terminated) to the buffer.
@@ -69,7 +75,7 @@ HINTS: dict[str, dict[str, str]] = {
             {NEW}""",
     },
     "ars": {
-        "train": f"""{LOOP} draw directions, and play each one both ways.
+        "train": f"""{LOOP} draw directions, and make a task for each one with each sign.
             {POOL}
             Both signs share a seed. Add ars_step to θ.
             {STATS}
@@ -78,7 +84,7 @@ HINTS: dict[str, dict[str, str]] = {
     "openai_es": {
         "network": """For each pair of sizes, cut (inputs + 1) * outputs numbers off θ for a layer.
             Put an activation between the layers, and none after the last.""",
-        "train": f"""{LOOP} draw a seed for each pair, and play it with +σ and -σ.
+        "train": f"""{LOOP} draw a seed for each pair, and make a task with +σ and one with -σ.
             {POOL}
             epsilon_from gives each seed's ε again. Follow Eq. (1) to (4), unless g is all zeros.
             {STATS}
@@ -88,22 +94,25 @@ HINTS: dict[str, dict[str, str]] = {
     | {
         "train": f"""{SEED} {LOOP} get episodes from play_batch.
             Find their rewards to go, and their baselines with choose_baselines.
-            Step policy.network on Eq. (2), with an optimiser that you made before the loop.
-            Only then fit the baseline. "learned" steps policy.critic on Eq. (3), and is marked.
-            "linear", the default, sets policy.w by fit_baseline, and policy.span.
+            Step policy.actor on Eq. (2), with an optimiser that you made before the loop.
+            Only then fit the baseline. For "linear", the default, call fit_linear_baseline.
+            For "learned", call centre_critic, and then step policy.critic on Eq. (3).
             {COPY}""",
     },
     "ppo": STOCHASTIC
     | {
-        "improve": """The actor is policy.network. The critic, policy.critic, gives shape (N,).
-            With no gradient, find the old log-probabilities, and the values before and after
-            each step. Find the advantages and the critic's targets. Standardise the advantages.
+        "improve": """The networks are policy.actor and policy.critic. The batch is (T, N, ...).
+            With no gradient, find the values before and after each step. The critic gives them
+            flat, so make them (T, N) again. Find the advantages, and only then flatten T and N.
+            Find the critic's targets and the old log-probabilities. Standardise the advantages.
             For each epoch and shuffled minibatch, take a step on Eq. (2) plus Eq. (3).
             Give a dict, which may be empty.""",
         "train": f"""{SEED} {LOOP} take the next batch from `batches`.
+            Make that once, before the loop, with env and all of more_envs as the N actors.
+            T is config.batch_steps / N, rounded up.
             With config.scale_rewards, pass it through scale_rewards.
             Then improve, with one optimiser for all of policy.parameters(), made before the loop.
-            With config.normalize, only then update policy.network.normalizer.
+            With config.normalize, only then update policy.actor.normalizer, with (T × N) rows.
             {COPY}""",
     },
     "ddpg_quadcopter": {
@@ -116,11 +125,12 @@ HINTS: dict[str, dict[str, str]] = {
             Take one step for the critic, and then one for the actor.
             Move every weight of both target networks with polyak.
             Give the three figures as one tensor, with tf.stack.""",
-        "train": f"""Seed Keras with config.seed. Start from make_policy(env, config, state).
+        "train": f"""Seed Keras with config.seed. {START}
             Make a Learner and a ReplayBuffer. compile_actor gives what rollout needs.
             Until config.steps have been played: play an episode, and store for each step its
             observation, action, R, discount, and the observation after R.
-            Past config.warmup, make config.updates_per_step updates for each step.
+            When config.warmup is reached, call size_critic once, on a sample of 1000.
+            From then on, make config.updates_per_step updates for each step.
             update_many takes a sample of shape (50, config.minibatch).
             {NEW}""",
     },
@@ -130,7 +140,7 @@ HINTS: dict[str, dict[str, str]] = {
             Make the targets with the target networks and no gradient, and step every critic.
             TD3 smooths the next actions, takes the lower critic, and does the rest every 2nd time.
             Step the actor up the first critic, and move the target networks with follow.""",
-        "train": f"""{SEED} Start from make_policy(env, config, state).
+        "train": f"""{SEED} {START}
             Make a Learner and a ReplayBuffer. Until config.steps have been played:
             play each of policy.population config.repeats times, with no noise.
             The fittest becomes policy.network, and evolve gives the next population.
@@ -146,11 +156,13 @@ HINTS: dict[str, dict[str, str]] = {
     },
     "dqn": {
         "mlp": RELU,
+        "make_critic": "An mlp, with an output for each action. flatdim(space) gives the sizes.",
         "Learner.update": f"""{BATCH}
             Make the targets with no gradient. Pick out Q of the actions taken, as (N,).
             The buffer keeps actions as floats, so an index needs actions.long().
             Take one step on the squared error, and move the target network with follow.""",
         "train": f"""{REPLAY}
+            Just before the first update, call size_critic once, on a sample of 1000.
             Act by explore, with an ε that falls from 1 to config.epsilon.
             {COPY}""",
     },

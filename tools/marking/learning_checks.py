@@ -1,44 +1,31 @@
 """Trains a whole file on the doctor's tasks, each of which needs one more ability."""
 
-import random
-import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import fields
 from typing import Any
-from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
 from examination import report
 from examination.loading import their_line
+from examination.promises import MADE_BY, PROMISES, try_check
 from examination.rungs import Conduct, Ending, Explore, Leak, Reach
+from examination.subject import BUDGETS, OVERRUN, Broken, Subject, config_of, seeded
 from examination.tasks import Misuse, Task
 from marking.judging import holds
 from marking.trials import Trial
 
-BUDGETS = [1, 3, 6]  # times a trial's steps, for seeds 0, 1 and 2; a slow answer gets there too
 CLEAR = 0.1  # a merit above this is a real preference
 TRIES = 5  # of the better action at each choice, which show exploration
 LURES = (Ending, Leak)  # where a faulty file is right at first, and needs time to go wrong
-OVERRUN = 10_000  # steps that a last iteration may play past the budget
 CONDUCT = f"it can {report.RUNGS['Conduct'].ability}"
 
 Feed = Callable[[], None]  # called at each step, to show that the file has not hung
 
 
-def seed_globals(seed: int) -> None:
-    """A file that seeds nothing must also get the same mark each time."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
-
-
 def policies(script: Any, task: Task, settings: dict, feed: Feed) -> Iterator[Callable]:
     """Each iteration's policy, on a wrapped environment that was never registered."""
-    names = {field.name for field in fields(script.Config)}
-    config = script.Config(**{name: x for name, x in settings.items() if name in names})
+    config = config_of(script, settings)
 
     def after_step(steps: int) -> None:
         feed()
@@ -47,9 +34,7 @@ def policies(script: Any, task: Task, settings: dict, feed: Feed) -> Iterator[Ca
             holds(False, "train to yield after each iteration", got)
 
     task.record.after_step = after_step
-    seed_globals(config.seed)
-    # default_rng() without a seed, and an unseeded environment, get their entropy from here.
-    with patch("numpy.random.bit_generator.randbits", random.getrandbits):
+    with seeded(config.seed):
         try:
             for row, policy in script.train(gym.Wrapper(task), config):
                 holds({"steps", "train_return"} <= set(row), "steps and train_return in a row", row)
@@ -100,10 +85,13 @@ def right_choices(
     return merits > (0 if trial.rung in (Reach, Leak) else CLEAR)
 
 
-def check_ability(script: Any, trial: Trial, feed: Feed, least: int = 1) -> int:
-    """The trial must be passed on one seed, with a budget of `least` or more. Gives that budget."""
+def check_ability(script: Any, trial: Trial, feed: Feed, least: int = 1, first: int = 0) -> int:
+    """The trial must be passed on one seed, with a budget of `least` or more. Gives that budget.
+
+    The seeds count up from `first`.
+    """
     counts, steps = [], []
-    for seed, budget in enumerate(max(x, least) for x in BUDGETS):
+    for seed, budget in enumerate([max(x, least) for x in BUDGETS], first):
         right = right_choices(script, trial, seed, budget, feed)
         if right.mean() >= (0.5 if trial.rung is Leak else 1):
             return budget
@@ -118,10 +106,17 @@ def check_ability(script: Any, trial: Trial, feed: Feed, least: int = 1) -> int:
     raise AssertionError("\n".join(lines))
 
 
-def check_training(script: Any, trials: list[Trial], feed: Feed) -> None:
+def check_training(script: Any, trials: list[Trial], feed: Feed, seed: int = 0) -> None:
     """Stops at the first ability that is missing, since the later ones build on it."""
     slowest = 1
     for trial in trials:
         # A file that was slow to learn will also be slow to go wrong.
-        budget = check_ability(script, trial, feed, slowest if trial.rung in LURES else 1)
+        budget = check_ability(script, trial, feed, slowest if trial.rung in LURES else 1, seed)
         slowest = max(slowest, budget)
+
+
+def check_promises(subject: Subject) -> None:
+    for check in MADE_BY.get(subject.name, []):
+        if isinstance(broken := try_check(subject, check), Broken):
+            ability, causes = PROMISES[broken.promise]
+            holds(False, f"it can {ability}", f"{broken.seen}\nlook for: {causes}")

@@ -23,11 +23,12 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))  # where marking/ a
 from examination import loading
 from examination.clock import Watchdog
 from examination.places import command
+from examination.subject import Subject
 from marking.habit_checks import check_habits
 from marking.hints import EQUATIONS
 from marking.judging import Check, checks_of
-from marking.learning_checks import check_conduct, check_training
-from marking.trials import TRIALS, Trial
+from marking.learning_checks import check_conduct, check_promises, check_training
+from marking.trials import TRIALS
 from runfolder.scripts import SHIPPED, import_file
 
 TRAINING_TIMEOUTS = 8  # training may go this many times as long as one test without a step
@@ -150,14 +151,17 @@ def mark(
 
 
 def mark_training(
-    student: ModuleType, script: str, trials: list[Trial], path: Path, seconds: float
+    student: ModuleType, script: str, defaults: dict, path: Path, seconds: float, seed: int = 0
 ) -> str:
-    """The verdict on the whole file: sound habits, and then it must learn the doctor's tasks."""
+    """The verdict on the whole file: sound habits, the doctor's tasks, and then its promises."""
+    trials = [x._replace(settings=defaults | x.settings) for x in TRIALS[script]]
+    actions = list(dict.fromkeys(trial.actions for trial in trials))
     try:
         with time_limit(TRAINING_TIMEOUTS * seconds) as feed:
             check_conduct(student, trials[0], feed)
             check_habits(student, script, trials, feed)
-            check_training(student, trials, feed)
+            check_training(student, trials, feed, seed)
+            check_promises(Subject(student, script, actions, seed, feed, defaults))
     except NotImplementedError:
         return "not written yet"
     except (Exception, SystemExit) as error:
@@ -179,15 +183,15 @@ def load(path: Path, seconds: float) -> ModuleType:
     return student
 
 
-def verdicts(script: str, path: Path, seconds: float) -> Iterator[tuple[str, str]]:
-    """Each equation's name and verdict, and then training's."""
+def verdicts(script: str, path: Path, seconds: float, seed: int = 0) -> Iterator[tuple[str, str]]:
+    """Each equation's name and verdict, and then training's. Only our own trial sets the seed."""
     try:
         shipped, checks = import_file(SHIPPED[script]), checks_of(script)
         if hasattr(shipped, "tensorflow"):
             shipped.tensorflow()  # a slow import, kept off the student's clock
     except ImportError as error:
         sys.exit(f"Stopped: {error}. Checking {script} needs: pip install {error.name}")
-    sys.path.append(str(path.parent))  # for the student's own imports
+    loading.put_theirs_first(path.parent, Path.cwd())
     student = load(path, seconds)
     other = str(getattr(student, "NAME", script))
     if other != script and other in EQUATIONS:
@@ -221,18 +225,16 @@ def verdicts(script: str, path: Path, seconds: float) -> Iterator[tuple[str, str
         for name in usable:
             put(student, name, answers[name])
         # The budgets were set for the shipped defaults, and a student may have tuned them.
-        defaults = vars(shipped.Config())
-        trials = [x._replace(settings=defaults | x.settings) for x in TRIALS[script]]
-        verdict = mark_training(student, script, trials, path, seconds)
+        verdict = mark_training(student, script, vars(shipped.Config()), path, seconds, seed)
     yield "training", verdict
 
 
-def main(script: str, path: Path, seconds: float) -> None:
+def main(script: str, path: Path, seconds: float, seed: int) -> None:
     np.set_printoptions(precision=4, threshold=24, edgeitems=2, suppress=True)
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     marks = []
-    for name, verdict in verdicts(script, path, seconds):
+    for name, verdict in verdicts(script, path, seconds, seed):
         print(f"{name}: {verdict}", flush=True)
         marks.append(verdict == "right")
     print(f"{sum(marks)} of {len(marks)} right", flush=True)
@@ -241,7 +243,7 @@ def main(script: str, path: Path, seconds: float) -> None:
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
+        main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))
     except SystemExit as stop:
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The benchmark's trial of the doctor, on the agents and bugs of tests/trial."""
+"""The benchmark's trials of the doctor and the marker, on the agents and bugs of tests/trial."""
 
 import json
 import re
@@ -12,12 +12,15 @@ from functools import cache
 from pathlib import Path
 from zlib import crc32
 
+import exercise
 from examination.report import CAUSES, NOTES
 
 ROOT = Path(__file__).resolve().parents[2]
 KEPT = ROOT / "runs/benchmark/doctor"
 ROWS = ["doctor-right", "doctor-bugs", "doctor-held-out"]
+ROWS += ["marker-right", "marker-planted"]
 SEED = 2000
+MARKER_SEEDS = [100, 110, 120]  # for right answers. A bug gets 0, which is what students get
 
 
 @cache
@@ -46,8 +49,39 @@ def names_cause(outcome: dict, cause: str) -> bool:
     return words in re.sub(r"\s+", " ", outcome["said"])
 
 
+def mark(script: str, text: str, seed: int) -> dict:
+    """The marker's report and seconds, from kept work where there is some."""
+    path = KEPT.with_name("marker") / f"{script}_{crc32(text.encode())}_{seed}.py"
+    if not (kept := path.with_suffix(".json")).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        start = time.time()
+        said, trouble, passed = exercise.check(script, str(path), exercise.TIMEOUT, seed)
+        outcome = {"said": said + trouble, "passed": passed, "seconds": time.time() - start}
+        kept.write_text(json.dumps(outcome))
+    return json.loads(kept.read_text())
+
+
+def measure_marker(row: str, jobs: int) -> list[str]:
+    """A row's cells: markings, those that lost a mark, and those with a promise named."""
+    known = runpy.run_path(str(ROOT / "tests/trial/submissions.py"))
+    if row == "marker-right":
+        texts = {name: known["in_another_style"](name) for name in known["STYLES"]}
+        cases = [(name, text, seed) for name, text in texts.items() for seed in MARKER_SEEDS]
+    else:
+        bugs = [(x["script"], x["old"], x["new"]) for x in known["planted_bugs"]()]
+        cases = [(bug[0], known["with_bug"](*bug), 0) for bug in bugs]
+    with ThreadPoolExecutor(jobs) as pool:
+        outcomes = list(pool.map(lambda case: mark(*case), cases))
+    lost = [x for x in outcomes if not x["passed"]]
+    named = [x for x in lost if "expected: it can " in x["said"]]
+    return [str(len(cases)), str(len(lost)), "–" if row == "marker-right" else str(len(named))]
+
+
 def measure(row: str, peers: Path, jobs: int) -> list[str]:
     """A row's cells: cases, faults found, causes named, "could not tell", and seconds."""
+    if row.startswith("marker-"):
+        return measure_marker(row, jobs)
     if row == "doctor-right":
         cases: list[tuple] = [(x, SEED, peers) for x in known_cases()["AGENTS"]]
         causes = []
