@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -58,7 +60,8 @@ def test_approaches_the_riccati_optimum():
         p = np.eye(2) + a.T @ p @ (a - b @ gain)
     config = ars.Config(steps=30_000, step_size=0.05, noise=0.025, normalize=False, top=8)
     *_, (_, policy) = ars.train(env, config)
-    learned, best = (ars.evaluate(env, x, [0], 20) for x in [policy, lambda obs: -gain @ obs])
+    optimum = replace(policy, theta=-gain / 4)  # an output of 1 is an action of 4
+    learned, best = (ars.evaluate(env, x, range(20)) for x in [policy, optimum])
     assert learned["eval_return"].mean() > 1.03 * best["eval_return"].mean()
 
 

@@ -17,9 +17,6 @@ def test_discounted_return():
     close(hill.discounted_return(np.ones(3), 0.99), 2.9701)
     close(hill.discounted_return(np.array([1.0, 2.0, 8.0]), 0.5), 4)
     close(hill.discounted_return(np.array([1.0, 2.0, 8.0]), 1.0), 11)
-
-
-def test_discounted_return_of_a_long_episode():
     close(hill.discounted_return(np.ones(10_000), 0.9), 10)
 
 
@@ -60,4 +57,4 @@ def test_gamma_ranks_but_the_log_is_undiscounted():
 def test_solves_cartpole():
     env = gym.make("CartPole-v1")
     policies = (x for row, x in hill.train(env, hill.preset()) if row["score"] == 500)
-    assert any(hill.evaluate(env, x, [1], 5)["eval_return"].mean() >= 475 for x in policies)
+    assert any(hill.evaluate(env, x, range(5))["eval_return"].mean() >= 475 for x in policies)

@@ -33,7 +33,7 @@ def test_reinforce_scores_each_action_as_drawn_by_the_policy_that_drew_it(env, m
     options = dict(temperature=3.0, step_size=0.1, noise=2.0, batch_episodes=1, normalize=True)
     results = iterate(reinforce, env, 4, **options)
     for (_, policy), play, loss in zip(results, plays[1:], losses[1:]):
-        (obs, actions, _), actor = play.result, policy.network
+        obs, actions, actor = play.result.obs, play.result.actions, policy.actor
         outputs = actor.network((obs - actor.normalizer.mean) / actor.normalizer.std)
         if env == "Pick-v0":
             expected = (outputs / 3).log_softmax(1)[range(5), actions]
@@ -103,7 +103,7 @@ def test_reinforces_weights_for_each_estimator(baseline, to_go, standardize, mon
     monkeypatch.setattr(reinforce, "reinforce_loss", watched)
     options = dict(baseline=baseline, reward_to_go=to_go, standardize=standardize, gamma=0.5)
     ((row, _),) = iterate(reinforce, "Ramp-v0", 1, batch_episodes=3, noise=0.7, **options)
-    rewards = np.array([play.result[2] for play in plays])
+    rewards = np.array([play.result.rewards for play in plays])
     sums = [[1, 0, 0], [0.5, 1, 0], [0.25, 0.5, 1]] if to_go else [[1] * 3, [0.5] * 3, [0.25] * 3]
     returns = rewards @ sums
     others = [[np.delete(returns, i, 0).mean()] for i in range(3)]
@@ -149,7 +149,7 @@ def test_ppo_gives_gae_the_values_on_both_sides_of_each_step(terminates, monkeyp
     options = dict(batch_steps=7, gamma=0.8, lam=0.6, epochs=1, scale_rewards=False)
     iterate(ppo, "Counter-v0", 2, {"terminates": terminates}, **options)
     for first, call in zip([0, 7], calls, strict=True):  # the second batch carries on
-        index = (first + np.arange(7)) % 3
+        index = (first + np.arange(7)[:, None]) % 3  # one column, for one environment
         close(call.terminated, (index == 2) & terminates)
         close(call.truncated, (index == 2) & (not terminates))
         values = np.array([call.values[index == i][0] for i in range(3)])
@@ -163,7 +163,7 @@ def test_ppo_gives_gae_the_values_on_both_sides_of_each_step(terminates, monkeyp
 def test_ppo_scales_rewards_by_the_spread_of_the_return_and_logs_the_true_ones(monkeypatch):
     calls = spy(monkeypatch, ppo, "gae")
     ((row, _),) = iterate(ppo, "Counter-v0", 1, batch_steps=6, gamma=0.5, epochs=1)
-    close(calls[-1].rewards, np.ones(6) / np.std([1.75, 1.5, 1]))
+    close(calls[-1].rewards, np.ones((6, 1)) / np.std([1.75, 1.5, 1]))
     assert row["train_return"] == 3
 
 
@@ -181,7 +181,7 @@ def test_ppo_starts_each_ratio_at_one_and_pairs_it_with_its_advantage(monkeypatc
     assert len(losses) == 6 and {loss.clip for loss in losses} == {0.11}
     for estimate, (first, second, _) in zip(estimates, [losses[:3], losses[3:]], strict=True):
         standard = (estimate.result - estimate.result.mean()) / estimate.result.std()
-        close(np.sort(first.advantages), np.sort(standard), 1e-4)
+        close(np.sort(first.advantages), np.sort(standard, None), 1e-4)
         close(first.ratios, np.ones(30), 1e-5)
         assert np.corrcoef(second.ratios, second.advantages)[0, 1] > 0  # the step went uphill
 
@@ -189,7 +189,7 @@ def test_ppo_starts_each_ratio_at_one_and_pairs_it_with_its_advantage(monkeypatc
 def test_ppo_fits_the_critic_to_the_raw_advantage_plus_the_old_value(monkeypatch):
     estimates, fits = spy(monkeypatch, ppo, "gae"), spy(monkeypatch, ppo, "value_loss")
     iterate(ppo, "Ramp-v0", 1, batch_steps=9, epochs=1)
-    close(np.sort(fits[0].targets - fits[0].values), np.sort(estimates[-1].result), 1e-5)
+    close(np.sort(fits[0].targets - fits[0].values), np.sort(estimates[-1].result, None), 1e-5)
 
 
 def test_ppos_penalty_uses_the_beta_that_the_last_kl_gave(monkeypatch):
@@ -225,7 +225,7 @@ def test_erls_target_comes_from_the_target_networks(learner, terminates, monkeyp
         assert torch.equal(first, last) == (learner == "ddpg")
         close([target.rewards, target.terminated, target.gamma], [returns, done, discounts])
         q = np.array([plain(critic(obs, actions)) for critic in old.critics])
-        close([*self.log.values()], [((q - target.result) ** 2).mean(), q.mean()], 1e-5)
+        close([*self.log.values()], [((q - target.result) ** 2).mean(), q[0].mean()], 1e-5)
         moves.append(not torch.equal(weights(self.actor), weights(old.actor)))
         slow, tau = weights(old.target_actor, old.target_critics), 0.3 * moves[-1]
         expected = (1 - tau) * slow + tau * weights(self.actor, self.critics)

@@ -49,7 +49,8 @@ def test_running_statistics_over_uneven_chunks_match_numpy(script, sizes):
     assert abs(standardize(torch.cat(chunks))[:, 2]).max() <= 1
 
 
-def test_every_ratio_starts_at_one_against_the_policy_that_played(monkeypatch):
+@pytest.mark.parametrize("count", [1, 5])
+def test_every_ratio_starts_at_one_against_the_policy_that_played(count, monkeypatch):
     """Narrow bounds and whitening must not come between what was drawn and what is scored."""
     played, gaps, sample, improve = [], [], ppo.Independent.sample, ppo.improve
 
@@ -58,18 +59,75 @@ def test_every_ratio_starts_at_one_against_the_policy_that_played(monkeypatch):
         return action
 
     def checking_improve(policy, optimizer, batch, config):
-        scored = policy.network(batch.obs).log_prob(batch.actions)
-        gaps.append(abs(scored - torch.stack(played[-50:])).max().item())
+        scored = policy.actor(batch.obs).log_prob(batch.actions)
+        gaps.append(abs(scored - torch.stack(played[-50 // count :])).max().item())
         assert abs(batch.actions).max() > 1
         return improve(policy, optimizer, batch, config)
 
     monkeypatch.setattr(ppo.Independent, "sample", recording_sample)
     monkeypatch.setattr(ppo, "improve", checking_improve)
-    losses, env = spy(monkeypatch, ppo, "clipped_loss"), toy_envs.Ramp()
-    env.action_space = gym.spaces.Box(-0.1, 0.1, (1,))
-    list(ppo.train(env, ppo.Config(steps=150, batch_steps=50, epochs=1, noise=2.0)))
+    losses, narrow = spy(monkeypatch, ppo, "clipped_loss"), gym.spaces.Box(-0.1, 0.1, (1,))
+    env, *others = [toy_envs.Ramp(action_space=narrow, length=3 + n) for n in range(count)]
+    list(ppo.train(env, ppo.Config(steps=150, batch_steps=50, epochs=1, noise=2.0), *others))
     assert len(gaps) == 3 and max(gaps) < 1e-4
     close([loss.ratios for loss in losses], np.ones((3, 50)), 1e-5)
+
+
+class Diary(toy_envs.Ramp):
+    """Random observations, and its own record of each step."""
+
+    def obs(self):
+        self.shown = self.np_random.normal(size=1).astype(np.float32)
+        return self.shown
+
+    def step(self, action):
+        before = self.shown
+        obs, reward, terminated, truncated, info = super().step(action)
+        self.record.append([before.item(), obs.item(), reward, terminated, truncated])
+        return obs, reward, terminated, truncated, info
+
+
+@pytest.mark.parametrize("scale_rewards", [False, True])
+def test_n_actors_learn_from_n_separate_runs_of_gae(scale_rewards, monkeypatch):
+    """In 7 steps, these end in each way: inside a batch, on its last step, and not at all."""
+    kinds = [(3, True), (4, False), (7, True), (7, False), (1, True), (30, True)]
+    envs = [Diary(length=length, terminates=ends, record=[]) for length, ends in kinds]
+    losses, fits = (spy(monkeypatch, ppo, name) for name in ["clipped_loss", "value_loss"])
+    options = dict(batch_steps=42, epochs=1, gamma=0.8, lam=0.6, scale_rewards=scale_rewards)
+    rows, policies = zip(*ppo.train(envs[0], ppo.Config(steps=126, **options), *envs[1:]))
+    for i in [1, 2]:  # the policy before batch i has the critic that judged it
+        critic, scale = policies[i - 1].critic.requires_grad_(False), policies[i].return_stats.std
+        values, advantages = [], []
+        for env in envs:
+            obs, next_obs, rewards, *ends = ppo.tensor(env.record[7 * i : 7 * i + 7]).T
+            values.append(critic(obs[:, None]))
+            next_values = critic(next_obs[:, None])
+            advantages.append(ppo.gae(rewards / scale, values[-1], next_values, *ends, 0.8, 0.6))
+        values, advantages = torch.cat(values).numpy(), torch.cat(advantages).numpy()
+        fit = fits[2 * i]  # the call after each is for the log
+        ours, shuffled = values.argsort(), fit.values.argsort()  # a value tells which step it is
+        close(fit.values[shuffled], values[ours], 1e-5)
+        close(fit.targets[shuffled], (advantages + values)[ours], 1e-5)
+        standard = (advantages - advantages.mean()) / advantages.std()
+        close(losses[i].advantages[shuffled], standard[ours], 1e-5)
+    assert rows[-1]["episodes"] == sum(21 // length for length, _ in kinds)
+    assert len({env.record[0][0] for env in envs}) == len(envs)  # each has a seed of its own
+
+
+@pytest.mark.parametrize(("batch_steps", "rounded"), [(1, 4), (8, 8), (9, 12)])
+def test_batch_steps_is_rounded_up_to_a_multiple_of_n(batch_steps, rounded):
+    envs = [Diary(record=[]) for _ in range(4)]
+    config = ppo.Config(steps=rounded + 1, batch_steps=batch_steps, epochs=1)
+    rows = [row for row, _ in ppo.train(envs[0], config, *envs[1:])]
+    assert [row["steps"] for row in rows] == [rounded, 2 * rounded]
+    assert [len(env.record) for env in envs] == [rounded // 2] * 4
+
+
+def test_one_environment_trains_the_same_with_any_num_envs():
+    options = dict(steps=14, batch_steps=7, epochs=1)
+    one, many = (iterate(ppo, "Ramp-v0", num_envs=count, **options) for count in [1, 16])
+    assert [row["steps"] for row, _ in many] == [7, 14]
+    np.testing.assert_equal(many[-1][1].state(), one[-1][1].state())
 
 
 @pytest.mark.parametrize(("terminates", "length", "value"), [(False, 5, 10), (True, 1, 1)])
