@@ -24,17 +24,18 @@ START = np.array([-2.5, -2.0])
 HILLS = [
     ((0.6, 0.2), 55, 2.4),
     ((1.5, 1.2), 50, 0.6),
-    ((-1.8, -1.5), 25, 0.35),
+    ((-1.5, -1.2), 45, 0.35),  # high but narrow: it holds a climber, and a blur removes it
     ((-0.3, -0.4), 18, 0.35),
     ((-2.0, 1.0), 28, 0.4),
     ((1.2, -1.9), 25, 0.4),
 ]
 AXIS = np.linspace(-3.5, 3.5, 141)
 GRID = np.stack(np.meshgrid(AXIS, AXIS), axis=-1)
+LEVELS = np.linspace(0, 100, 16)  # a shade means the same height on every map
 SAMPLES, ITERATIONS = 12, 30  # the same budget for every search
-NARROW, WIDE, TOO_WIDE = 0.1, 0.8, 3.0  # sizes of noise
+NARROW, MEDIUM, WIDE, TOO_WIDE = 0.1, 0.8, 2.0, 3.0  # sizes of noise
 EXTRA_NOISE = 0.5  # CEM's z
-SEEDS, SHOWN = range(100), 10  # a title counts all the runs, and a map shows the first few
+SEEDS, SHOWN = range(100, 200), 10  # a title counts all the runs, and a map shows the first few
 NEAR = 0.5  # a run that ends this close to TOP is near the star
 STEP: dict[str, Any] = {"arrowstyle": "-|>", "lw": 2, "color": "k", "shrinkA": 0, "shrinkB": 0}
 
@@ -124,8 +125,8 @@ def successes(tracks: list[Array]) -> str:
 def draw_map(axes: Axes, title: str, sigma: float = 0) -> None:
     """The landscape from above, darker where it is higher."""
     heights = blurred(GRID, sigma)
-    axes.contourf(AXIS, AXIS, heights, 14, cmap="Greys", vmin=0, vmax=2.4 * heights.max())
-    axes.contour(AXIS, AXIS, heights, 14, colors="0.55", linewidths=0.4)
+    axes.contourf(AXIS, AXIS, heights, LEVELS, cmap="Greys", vmin=0, vmax=170)
+    axes.contour(AXIS, AXIS, heights, LEVELS, colors="0.55", linewidths=0.4)
     axes.plot(*TOP, "*", mfc="white", mec="k", ms=13, zorder=5, label="highest return")
     axes.set(title=title, xlabel="first weight", ylabel="second weight", aspect="equal")
     axes.set(xlim=AXIS[[0, -1]], ylim=AXIS[[0, -1]])
@@ -160,8 +161,8 @@ def stuck(path: Path) -> None:
     side.set_box_aspect(None, zoom=0.9)
     kinds = {
         f"Small noise: σ = {NARROW}": (NARROW, False),
-        f"Large noise: σ = {WIDE}": (WIDE, False),
-        f"Adaptive noise: σ starts at {WIDE}": (WIDE, True),
+        f"Large noise: σ = {WIDE:g}": (WIDE, False),
+        f"Adaptive noise: σ starts at {MEDIUM}": (MEDIUM, True),
     }
     for axes, (title, kind) in zip(maps, kinds.items()):
         draw_runs(axes, title, [climbing(seed, *kind) for seed in SEEDS])
@@ -173,9 +174,9 @@ def collapse(path: Path) -> None:
     """CEM's Gaussian in the first iterations of one run, without extra noise and with it."""
     figure, all_axes = panels(2, 4, (10, 6.2), sharex=True, sharey=True)
     for row, z in zip([all_axes[:4], all_axes[4:]], [0, EXTRA_NOISE]):
-        run = list(islice(cross_entropy(SEEDS[0], WIDE, z), ITERATIONS))
-        gaussians = [(START, np.full(2, WIDE)), *((x.theta, x.sigma) for x in run)]
-        for axes, i in zip(row, [0, 1, 3, 9]):
+        run = list(islice(cross_entropy(SEEDS[0], MEDIUM, z), ITERATIONS))
+        gaussians = [(START, np.full(2, MEDIUM)), *((x.theta, x.sigma) for x in run)]
+        for axes, i in zip(row, [0, 1, 9, ITERATIONS - 1]):
             theta, sigma = gaussians[i]
             width, depth = 4 * np.broadcast_to(sigma, 2)
             draw_map(axes, f"z = {z}, iteration {i + 1}")
@@ -183,7 +184,7 @@ def collapse(path: Path) -> None:
             ring = Ellipse(tuple(theta), width, depth, fill=False, ec=BLUE, lw=2, label="θ ± 2σ")
             axes.add_patch(ring)
             axes.label_outer()
-        tracks = [track(cross_entropy(seed, WIDE, z)) for seed in SEEDS]
+        tracks = [track(cross_entropy(seed, MEDIUM, z)) for seed in SEEDS]
         row[-1].yaxis.set_label_position("right")
         row[-1].set_ylabel(successes(tracks).replace(" near", "\nnear"))
     add_legend(figure, all_axes[0])
@@ -223,7 +224,7 @@ def blur(path: Path) -> None:
     figure, all_axes = panels(2, 3, (11.4, 7), height_ratios=[1, 1.9])
     along = np.linspace(-0.15, 1.45, 300)
     line = START + along[:, None] * (TOP - START)
-    for cut, axes, sigma in zip(all_axes[:3], all_axes[3:], [NARROW, WIDE, TOO_WIDE]):
+    for cut, axes, sigma in zip(all_axes[:3], all_axes[3:], [NARROW, MEDIUM, TOO_WIDE]):
         cut.plot(along, height(line), color=GREY, lw=3, label="true return J")
         cut.plot(along, blurred(line, sigma), "--", color=BLUE, label="blurred return F")
         cut.set(title=f"σ = {sigma:g}", ylabel="return", ylim=(0, 105))
@@ -234,7 +235,7 @@ def blur(path: Path) -> None:
         else:
             draw_runs(axes, "The blurred return F, from above", searches, sigma)
         axes.title.set_fontsize(10.5)
-    all_axes[0].legend(loc="upper left", frameon=False)
+    all_axes[0].legend(loc="lower center", frameon=False)
     add_legend(figure, all_axes[3])
     figure.savefig(path)
 
@@ -250,9 +251,9 @@ SEARCHES: dict[str, Callable[[int, float], Search]] = {
 def animate(path: Path) -> None:
     """The first seed's run of each search, at the same noise."""
     figure, all_axes = panels(2, 2, (7.6, 8.4), sharex=True, sharey=True)
-    runs = [list(islice(search(SEEDS[0], WIDE), ITERATIONS)) for search in SEARCHES.values()]
+    runs = [list(islice(search(SEEDS[0], MEDIUM), ITERATIONS)) for search in SEARCHES.values()]
     for axes, (title, search) in zip(all_axes, SEARCHES.items()):
-        draw_map(axes, f"{title}\n{successes([track(search(seed, WIDE)) for seed in SEEDS])}")
+        draw_map(axes, f"{title}\n{successes([track(search(seed, MEDIUM)) for seed in SEEDS])}")
         axes.title.set_fontsize(10.5)
         axes.label_outer()
     canvas, heading = FigureCanvasAgg(figure), figure.suptitle("")

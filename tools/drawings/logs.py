@@ -18,7 +18,7 @@ SEED = 100
 # Each picture's script, and the settings that keep its run short.
 HEALTHY: dict[str, tuple[str, dict]] = {
     "hill": ("hill_climbing", dict(steps=100_000, eval_episodes=5)),
-    "ars": ("ars", dict(steps=300_000)),
+    "ars": ("ars", dict(steps=300_000, eval_every=16_000, eval_episodes=1)),
     "es": ("openai_es", dict(steps=200_000, eval_every=40_000, eval_episodes=3)),
     "reinforce": ("reinforce", dict(steps=80_000, eval_episodes=3)),
     "ppo": ("ppo", dict(steps=12_000, eval_episodes=3)),
@@ -40,7 +40,7 @@ SICK = {
     "Broadcast shapes": ("ppo", "explained_variance", "critic(obs[i])", "critic(obs[i])[:, None]"),
     "Learning rate 100 times too high": ("ppo", "kl", "size: float = 0.001", "size: float = 0.1"),
     "Frozen target network": ("dqn", "mean_q", "slow.copy_(polyak(slow, fast, tau))", "pass"),
-    "Missing done mask": ("dqn", "mean_q", "gamma * (1 - terminated)", "gamma"),
+    "Missing done mask": ("dqn", "mean_q", "+ gamma * (1 - terminated)", "+ gamma"),
 }
 SICK_STEPS = {"ppo": 8000, "dqn": 15_000}
 
