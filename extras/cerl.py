@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
-#     "torch>=2.6", "joblib>=1.5"]
+# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
+#     "tyro>=1", "torch>=2.6", "joblib>=1.5",
+#     "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """Collaborative ERL: a portfolio of learners with different horizons, and a bandit to fund them.
 
@@ -27,26 +28,24 @@ N(0, s) has standard deviation s.
 
 import json
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import pickle
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, cast, get_args, get_origin
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, flatdim
-from joblib import Parallel, delayed
 from matplotlib.figure import Figure
 from numpy import ndarray as Array
 from torch import Tensor, nn
-
-NAME = "cerl"
 
 
 @dataclass
@@ -88,27 +87,8 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "rounds sync_every step_size critic_step_size n_step tau updates_per_step"
-        positive += " minibatch buffer_size hidden workers"
-        check_settings(self, positive, shares="mutation_prob mutation_share tau")
-        self.gammas, learners = tuple(self.gammas), len(self.gammas)
-        require(len(set(self.gammas)) == learners > 0, "gammas must be one or more, all different")
-        require(all(0 <= gamma <= 1 for gamma in self.gammas), "gammas must be from 0 to 1")
-        require(self.slots >= learners, f"slots must be {learners} or more, one for each learner")
-        room = self.elites * (2 if self.lineage else 1) + learners
-        require(self.population >= room, f"population must hold {room} elites and migrants")
-        require(self.steps > self.warmup, "steps must be above warmup, or nothing is learned")
-
-
-PRESETS: dict[str, dict] = {
-    "Pendulum": dict(pool="process"),
-    # The learners are those of erl.py's preset. Over a long horizon, the pessimism of TD3's lower
-    # critic adds up. Many rounds and a small buffer keep the data close to the learners' own gaits.
-    "Swimmer": dict(steps=500_000, rounds=5, sync_every=1, mutation_share=0.6, learner="ddpg")
-    | dict(step_size=0.0003, critic_step_size=0.003, n_step=5, tau=0.1, noise=0.4)
-    | dict(updates_per_step=0.08, buffer_size=30_000, hidden=32, layer_norm=True)
-    | dict(pool="process", eval_every=30_000, eval_episodes=3),
-}
+        self.gammas = tuple(self.gammas)  # config.json holds a list
+        check_settings(self)
 
 
 def mlp(inputs: int, widths: list[int], outputs: int, layer_norm: bool = False) -> nn.Sequential:
@@ -158,6 +138,315 @@ def initialise(network: nn.Module, gain: float) -> nn.Module:
     return network
 
 
+def tournament(fitness: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Eq. (1), the indices of `count` winners. Entrants are drawn with replacement."""
+    entrants = rng.integers(len(fitness), size=(count, 3))
+    return np.array([three[fitness[three].argmax()] for three in entrants])
+
+
+@torch.no_grad()
+def crossover(a: torch.nn.Module, b: torch.nn.Module) -> torch.nn.Module:
+    """Eq. (2), a new network. A neuron is a row of an nn.Linear's weight, and its bias."""
+    from copy import deepcopy  # here, so that this function can be pasted alone
+
+    child = deepcopy(a)
+    for layer, other in zip(child.modules(), b.modules()):  # every layer, however deep
+        if isinstance(layer, torch.nn.Linear) and isinstance(other, torch.nn.Linear):
+            from_b = torch.rand(layer.out_features) < 0.5
+            for mine, theirs in zip(layer.parameters(), other.parameters()):  # weight, then bias
+                mine[from_b] = theirs[from_b]
+    return child
+
+
+@torch.no_grad()
+def mutate(parent: torch.nn.Module, share: float) -> torch.nn.Module:
+    """Eq. (3), a new network. `share` of the weights change: 90% a little, 5% a lot, 5% reset."""
+    from copy import deepcopy
+
+    child = deepcopy(parent)
+    for w in child.parameters():
+        noise, dice = torch.randn_like(w), torch.rand_like(w)
+        small = dice < 0.9 * share
+        large = (0.9 * share <= dice) & (dice < 0.95 * share)
+        reset = (0.95 * share <= dice) & (dice < share)
+        w[small] += 0.1 * w[small].abs() * noise[small]
+        w[large] += 10 * w[large].abs() * noise[large]
+        w[reset] = noise[reset]
+        w.clamp_(-1e6, 1e6)  # mutations multiply, and could overflow in a long run
+    return child
+
+
+def choose_elites(fitness: Array, lines: Array, config: Config) -> Array:
+    """The indices of the fittest actors, and with `lineage`, of the best lines among the rest."""
+    by_fitness = np.argsort(-fitness)
+    elites, rest = by_fitness[: config.elites], by_fitness[config.elites :]
+    if not config.lineage:
+        return elites
+    by_line = rest[np.argsort(-lines[rest])]
+    return np.append(elites, by_line[: config.elites])
+
+
+def evolve(policy: "Policy", fitness: Array, config: Config, rng: np.random.Generator) -> None:
+    """Replace the population with its elites, and then children."""
+    population = policy.population
+    lines = moving_average(policy.lines.numpy(), fitness, known=bool(policy.generations))
+    elites = choose_elites(fitness, lines, config)
+    parents = tournament(fitness, 2 * (len(population) - len(elites)), rng).reshape(-1, 2)
+    policy.population = nn.ModuleList(population[i] for i in elites)
+    for a, b in parents:
+        child = crossover(population[a], population[b])
+        if rng.random() < config.mutation_prob:
+            child = mutate(child, share=rng.uniform(0, config.mutation_share))
+        policy.population.append(child)
+    # A child inherits half from each parent. An elite counts as both of its own parents.
+    parents = np.vstack([np.column_stack([elites, elites]), parents])
+    policy.lines = tensor(lines[parents].mean(1))
+    policy.ancestry = policy.ancestry[parents].mean(1)
+
+
+def migrate(policy: "Policy") -> None:
+    """Copies of the learners' actors take the last children's places, and compete like the rest."""
+    first = len(policy.population) - len(policy.actors)
+    for i, actor in enumerate(policy.actors):
+        policy.population[first + i] = deepcopy(actor)
+    policy.lines[first:] = policy.values
+    policy.ancestry[first:] = torch.eye(len(policy.actors))
+
+
+def moving_average(old: "Any", new: "Any", known: bool) -> "Any":
+    """Eq. (6). The first value stands alone, since a start at 0 would flatter negative returns."""
+    return 0.2 * new + 0.8 * old if known else new
+
+
+def upper_bounds(values: np.ndarray, visits: np.ndarray) -> np.ndarray:
+    """Eq. (7), for learners that have all been visited. Values that all tie count as 0."""
+    scaled = (values - values.min()) / (np.ptp(values) or 1)
+    return scaled + 0.9 * np.sqrt(np.log(visits.sum()) / visits)
+
+
+def allocate(values: Array, visits: Array, slots: int, rng: np.random.Generator) -> Array:
+    """The learner that gets each slot, drawn by Eq. (7). The first time, they take turns."""
+    if len(values) == 1 or not visits.all():
+        return np.arange(slots) % len(values)
+    bounds = upper_bounds(values, visits)
+    return rng.choice(len(values), slots, p=bounds / bounds.sum())
+
+
+def td_target(
+    rewards: torch.Tensor, terminated: torch.Tensor, next_q: torch.Tensor, gamma: "Any"
+) -> torch.Tensor:
+    """Eq. (4). `terminated`, the done mask, is 1 or 0. A time-out is 0, and so bootstraps."""
+    return rewards + gamma * (1 - terminated) * next_q
+
+
+def polyak(slow: torch.Tensor, fast: torch.Tensor, tau: float) -> torch.Tensor:
+    """Eq. (5), a target network's new weights."""
+    return (1 - tau) * slow + tau * fast
+
+
+@torch.no_grad()
+def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Move every weight of a target network a little towards the trained network's."""
+    for slow, fast in zip(target.parameters(), network.parameters()):
+        slow.copy_(polyak(slow, fast, tau))
+
+
+def smooth(actions: Tensor) -> Tensor:
+    """TD3's noise on the target's action, so that the actor cannot exploit a narrow peak of Q."""
+    return (actions + (0.2 * torch.randn_like(actions)).clamp(-0.5, 0.5)).clamp(-1, 1)
+
+
+class ReplayBuffer:
+    """The newest `size` transitions, in an array for each part of a transition."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.added = size, 0
+        self.arrays: list[Array] = []
+
+    def add(self, *transition: Any) -> None:
+        if not self.arrays:  # the first transition shows the shapes
+            self.arrays = [np.zeros((self.size, *np.shape(x)), np.float32) for x in transition]
+        for array, part in zip(self.arrays, transition):
+            array[self.added % self.size] = part  # once full, this replaces the oldest
+        self.added += 1
+
+    def sample(self, count: int | tuple, rng: np.random.Generator) -> list[Array]:
+        rows = rng.integers(min(self.added, self.size), size=count)
+        return [array[rows] for array in self.arrays]
+
+
+class Learner:
+    """DDPG or TD3: an actor, critics, their target networks, and the update that trains them."""
+
+    def __init__(self, policy: "Policy", index: int, config: Config) -> None:
+        self.config, self.index = config, index  # its discount is config.gammas[index]
+        self.updates, self.updates_due = 0, 0.0
+        self.actor = policy.actors[index]
+        self.critics: Any = policy.critics[index]
+        self.target_actor = deepcopy(self.actor).to(config.device)
+        self.target_critics = deepcopy(self.critics).to(config.device)
+        rate = config.step_size  # fused gives the same result, faster
+        self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), rate, fused=True)
+        self.critic_optimizer = critic_adam(self.critics, config.critic_step_size)
+        self.learning = False  # until the warm-up is over
+
+    def own_view(self, batch: list[Array]) -> list[Tensor]:
+        """A batch on the device, with only the sums and the discounts of this learner's γ."""
+        obs, actions, returns, next_obs, terminated, discounts = batch
+        returns, discounts = returns[:, self.index], discounts[:, self.index]
+        parts = obs, actions, returns, next_obs, terminated, discounts
+        return [torch.from_numpy(part).to(self.config.device) for part in parts]
+
+    def update(self, batch: list[Array]) -> None:
+        obs, actions, returns, next_obs, terminated, discounts = self.own_view(batch)
+        td3 = self.config.learner == "td3"
+        with torch.no_grad():
+            next_actions = self.target_actor(next_obs)
+            if td3:
+                next_actions = smooth(next_actions)
+            next_q = self.target_critics[0](next_obs, next_actions)
+            if td3:  # the lower of the two critics
+                next_q = torch.min(next_q, self.target_critics[1](next_obs, next_actions))
+            targets = td_target(returns, terminated, next_q, discounts)
+        q1 = self.critics[0](obs, actions)
+        critic_loss = nn.functional.mse_loss(q1, targets)
+        if td3:
+            q2 = self.critics[1](obs, actions)
+            critic_loss = (critic_loss + nn.functional.mse_loss(q2, targets)) / 2
+        self.critic_optimizer.zero_grad()
+        critic_loss.backward()
+        self.critic_optimizer.step()
+
+        self.updates += 1
+        if not td3 or self.updates % 2 == 0:  # TD3's actor waits for the critics to settle
+            actor_loss = -self.critics[0](obs, self.actor(obs)).mean()
+            self.actor_optimizer.zero_grad()
+            actor_loss.backward()
+            self.actor_optimizer.step()
+            follow(self.target_actor, self.actor, self.config.tau)
+            follow(self.target_critics, self.critics, self.config.tau)
+
+    def learn(self, replay: ReplayBuffer, new_steps: int, rng: np.random.Generator) -> None:
+        """Make the updates that the newly played steps have earned."""
+        networks = nn.ModuleList([self.actor, self.critics]).to(self.config.device)
+        if not self.learning and replay.added >= self.config.warmup:
+            size_critic(self, replay.sample(1000, rng))  # to this task's returns
+            self.learning = True
+        if self.learning:
+            self.updates_due += self.config.updates_per_step * new_steps
+        while self.updates_due >= 1:
+            self.update(replay.sample(self.config.minibatch, rng))
+            self.updates_due -= 1
+        networks.cpu()  # where they play, and are saved
+
+
+@dataclass
+class Episode:
+    observations: list[Array]  # one more than there are steps
+    actions: list[Array]
+    rewards: list[float]
+    terminated: bool  # the task ended, so that nothing more can be earned; or else time ran out
+
+
+@torch.no_grad()
+def rollout(
+    env: Any, actor: nn.Module, sigma: float, seed: int, noise_seed: int, config: Config
+) -> Episode:
+    """One episode, with noise of size σ."""
+    obs, _ = env.reset(seed=int(seed))
+    observations, actions, rewards = [obs], [], []
+    rng = np.random.default_rng(noise_seed)
+    noise = np.zeros(flatdim(env.action_space))
+    kept = 0.85 if config.exploration == "ou" else 0  # Ornstein-Uhlenbeck noise drifts
+    terminated = truncated = False
+    while not (terminated or truncated):
+        noise = kept * noise + sigma * rng.standard_normal(noise.shape)
+        action = (actor(tensor(obs)).numpy() + noise).clip(-1, 1)
+        obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
+        observations.append(obs)
+        actions.append(action)
+        rewards.append(reward)
+    return Episode(observations, actions, rewards, terminated)
+
+
+def store(episode: Episode, replay: ReplayBuffer, config: Config) -> None:
+    """Add an episode to the buffer, with a sum and a discount for each γ."""
+    observations, actions, rewards = episode.observations, episode.actions, episode.rewards
+    gammas = np.array(config.gammas)
+    powers = np.array([gammas**k for k in range(config.n_step + 1)])  # row k has each γ^k
+    # In Eq. (4), the sum of n rewards stands for r, γ^n for γ, and the state after them for s'.
+    for t in range(len(rewards)):
+        end = min(t + config.n_step, len(rewards))
+        totals = rewards[t:end] @ powers[: end - t]
+        done = episode.terminated and end == len(rewards)
+        replay.add(observations[t], actions[t], totals, observations[end], done, powers[end - t])
+
+
+def in_parallel(job: Callable, envs: list, tasks: list[tuple]) -> list:
+    """job(env, *task) for each task, in order. A thread for each environment plays a share."""
+    if len(envs) == 1:
+        return work(job, envs[0], tasks)
+    with ThreadPoolExecutor(len(envs)) as pool:
+        futures = []
+        for env, share in zip(envs, split(tasks, len(envs))):
+            futures.append(pool.submit(work, job, env, share))
+        return gather(futures, envs)
+
+
+def train(env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
+    torch.manual_seed(config.seed)
+    torch.set_num_threads(1)  # more threads only slow such small networks down
+    check_device(config.device)
+    policy = make_policy(env, config, state)
+    envs = [Guarded(each) for each in [env, *more_envs]]
+    learners = [Learner(policy, i, config) for i in range(len(config.gammas))]
+    replay = ReplayBuffer(config.buffer_size)
+    rng = np.random.default_rng([config.seed, policy.steps])
+    values, visits = policy.values.numpy(), policy.visits.numpy()  # these share the policy's memory
+
+    def play(actors: list[nn.Module], sigma: float, seed: int) -> Array:
+        """Each actor plays an episode into the replay buffer. Gives their returns."""
+        tasks = [(actor, sigma, seed, rng.integers(2**31), config) for actor in actors]
+        episodes = in_parallel(rollout, envs, tasks)
+        for episode in episodes:
+            store(episode, replay, config)
+            policy.steps += len(episode.rewards)
+            policy.episodes += 1
+        return np.array([sum(episode.rewards) for episode in episodes])
+
+    learned_until = policy.steps
+    while policy.steps < config.steps:  # an iteration is one generation
+        seed = int(rng.integers(2**31))  # the same start for all, so that returns compare
+        fitness = play(list(policy.population), 0, seed)
+        policy.network = policy.population[int(fitness.argmax())]  # the champion
+        log = champion_columns(config, fitness.max(), policy.ancestry[fitness.argmax()])
+        evolve(policy, fitness, config, rng)
+
+        earned: list[list[float]] = [[] for _ in learners]  # each one's returns
+        for _ in range(config.rounds):
+            slots = allocate(values, visits, config.slots, rng)
+            totals = play([learners[i].actor for i in slots], config.noise, seed)
+            for i, total in zip(slots, totals):
+                values[i] = moving_average(values[i], total, known=visits[i] > 0)
+                visits[i] += 1
+                earned[i].append(total)
+            for learner in learners:  # all learn from every step, whoever played it
+                learner.learn(replay, policy.steps - learned_until, rng)
+            learned_until = policy.steps
+
+        policy.generations += 1
+        if int(policy.generations) % config.sync_every == 0:
+            migrate(policy)
+
+        row: dict = {"steps": policy.steps, "episodes": policy.episodes}
+        row["train_return"] = np.concatenate([fitness, *earned]).mean()
+        row.update(log)
+        row.update(learner_columns(config, earned, values))
+        yield row, deepcopy(policy)  # a copy, which stays as it is from now on
+
+
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
 class Policy(nn.Module):
     """What is saved. Calling it gives the champion's action; training calls the networks in it."""
 
@@ -182,7 +471,11 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def forward(self, obs: Array) -> Array:
+        require(np.ndim(obs) == 1, "give the policy one observation at a time")
         return to_env(self.space, self.network(tensor(obs)).numpy())
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
 
     def state(self) -> dict[str, Array]:
         weights = {name: x.numpy().copy() for name, x in self.state_dict().items()}
@@ -203,281 +496,75 @@ def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Poli
     return policy
 
 
-def tournament(fitness: Array, count: int, rng: np.random.Generator) -> Array:
-    """Eq. (1), the indices of `count` winners. Entrants are drawn with replacement."""
-    entrants = rng.integers(len(fitness), size=(count, 3))
-    return np.array([three[fitness[three].argmax()] for three in entrants])
+def challenge(env: gym.Env, config: Config, best: Policy, last: Policy) -> Policy:
+    """The end of a run's final match: the best champion must also beat every learner's actor."""
+    rivals = []
+    for i in range(len(last.actors)):
+        learner = deepcopy(last)
+        learner.network = learner.actors[i]
+        rivals.append(learner)
+    rivals.append(best)
+    return rivals[match(env, rivals, starts(config, 4, 20)).mean(0).argmax()]
 
 
-@torch.no_grad()
-def crossover(a: nn.Module, b: nn.Module) -> nn.Module:
-    """Eq. (2), a new network. A neuron is a row of an nn.Linear's weight, and its bias."""
-    child = deepcopy(a)
-    for layer, other in zip(child.modules(), b.modules()):  # every layer, however deep
-        if isinstance(layer, nn.Linear) and isinstance(other, nn.Linear):
-            from_b = torch.rand(layer.out_features) < 0.5
-            for mine, theirs in zip(layer.parameters(), other.parameters()):  # weight, then bias
-                mine[from_b] = theirs[from_b]
-    return child
-
-
-@torch.no_grad()
-def mutate(parent: nn.Module, share: float) -> nn.Module:
-    """Eq. (3), a new network. `share` of the weights change: 90% a little, 5% a lot, 5% reset."""
-    child = deepcopy(parent)
-    for w in child.parameters():
-        noise, dice = torch.randn_like(w), torch.rand_like(w)
-        small = dice < 0.9 * share
-        large = (0.9 * share <= dice) & (dice < 0.95 * share)
-        reset = (0.95 * share <= dice) & (dice < share)
-        w[small] += 0.1 * w[small].abs() * noise[small]
-        w[large] += 10 * w[large].abs() * noise[large]
-        w[reset] = noise[reset]
-        w.clamp_(-1e6, 1e6)  # mutations multiply, and could overflow in a long run
-    return child
-
-
-def choose_elites(fitness: Array, lines: Array, config: Config) -> Array:
-    """The indices of the fittest actors, and with `lineage`, of the best lines among the rest."""
-    elites, rest = np.split(np.argsort(-fitness), [config.elites])
-    by_line = rest[np.argsort(-lines[rest])]
-    return np.append(elites, by_line[: config.elites]) if config.lineage else elites
-
-
-def evolve(policy: Policy, fitness: Array, config: Config, rng: np.random.Generator) -> None:
-    """Replace the population with its elites, and then children."""
-    population = policy.population
-    lines = moving_average(policy.lines.numpy(), fitness, known=bool(policy.generations))
-    elites = choose_elites(fitness, lines, config)
-    parents = tournament(fitness, 2 * (len(population) - len(elites)), rng).reshape(-1, 2)
-    policy.population = nn.ModuleList(population[i] for i in elites)
-    for a, b in parents:
-        child = crossover(population[a], population[b])
-        if rng.random() < config.mutation_prob:
-            child = mutate(child, share=rng.uniform(0, config.mutation_share))
-        policy.population.append(child)
-    # A child inherits half from each parent. An elite counts as both of its own parents.
-    parents = np.vstack([np.column_stack([elites, elites]), parents])
-    policy.lines = tensor(lines[parents].mean(1))
-    policy.ancestry = policy.ancestry[parents].mean(1)
-
-
-def migrate(policy: Policy) -> None:
-    """Copies of the learners' actors take the last children's places, and compete like the rest."""
-    learners = len(policy.actors)
-    for place, actor in enumerate(policy.actors, start=-learners):
-        policy.population[place] = deepcopy(actor)
-    policy.lines[-learners:] = policy.values
-    policy.ancestry[-learners:] = torch.eye(learners)
-
-
-def moving_average(old: Any, new: Any, known: bool) -> Any:
-    """Eq. (6). The first value stands alone, since a start at 0 would flatter negative returns."""
-    return 0.2 * new + 0.8 * old if known else new
-
-
-def upper_bounds(values: Array, visits: Array) -> Array:
-    """Eq. (7), for learners that have all been visited. Values that all tie count as 0."""
-    scaled = (values - values.min()) / (np.ptp(values) or 1)
-    return scaled + 0.9 * np.sqrt(np.log(visits.sum()) / visits)
-
-
-def allocate(values: Array, visits: Array, slots: int, rng: np.random.Generator) -> Array:
-    """Eq. (7), the learner that gets each slot. The first time, they take turns."""
-    if len(values) == 1 or not visits.all():
-        return np.arange(slots) % len(values)
-    bounds = upper_bounds(values, visits)
-    return rng.choice(len(values), slots, p=bounds / bounds.sum())
-
-
-def td_target(rewards: Tensor, terminated: Tensor, next_q: Tensor, gamma: Any) -> Tensor:
-    """Eq. (4). `terminated`, the done mask, is 1 or 0. A time-out is 0, and so bootstraps."""
-    return rewards + gamma * (1 - terminated) * next_q
-
-
-def polyak(slow: Tensor, fast: Tensor, tau: float) -> Tensor:
-    """Eq. (5), a target network's new weights."""
-    return (1 - tau) * slow + tau * fast
-
-
-@torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Move every weight of a target network a little towards the trained network's."""
-    for slow, fast in zip(target.parameters(), network.parameters()):
-        slow.copy_(polyak(slow, fast, tau))
-
-
-def smooth(actions: Tensor) -> Tensor:
-    """TD3's noise on the target's action, so that the actor cannot exploit a narrow peak of Q."""
-    return (actions + (0.2 * torch.randn_like(actions)).clamp(-0.5, 0.5)).clamp(-1, 1)
-
-
-class ReplayBuffer:
-    """The newest `size` transitions, in an array for each part of a transition."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.added, self.arrays = size, 0, list[Array]()
-
-    def add(self, *transition: Any) -> None:
-        if not self.arrays:  # the first transition shows the shapes
-            self.arrays = [np.zeros((self.size, *np.shape(x)), np.float32) for x in transition]
-        for array, part in zip(self.arrays, transition):
-            array[self.added % self.size] = part  # once full, this replaces the oldest
-        self.added += 1
-
-    def sample(self, count: int | tuple, rng: np.random.Generator) -> list[Array]:
-        rows = rng.integers(min(self.added, self.size), size=count)
-        return [array[rows] for array in self.arrays]
-
-
-class Learner:
-    """DDPG or TD3: an actor, critics, their target networks, and the update that trains them."""
-
-    def __init__(self, policy: Policy, index: int, config: Config) -> None:
-        self.config, self.index, self.updates, self.updates_due = config, index, 0, 0.0
-        self.actor, self.critics = policy.actors[index], cast(nn.ModuleList, policy.critics[index])
-        self.target_actor = deepcopy(self.actor).to(config.device)
-        self.target_critics = deepcopy(self.critics).to(config.device)
-        adam = partial(torch.optim.Adam, fused=True)  # fused is just quicker
-        self.actor_optimizer = adam(self.actor.parameters(), config.step_size)
-        self.critic_optimizer = adam(self.critics.parameters(), config.critic_step_size)
-
-    def update(self, batch: list[Array]) -> None:
-        tensors = [torch.from_numpy(part).to(self.config.device) for part in batch]
-        obs, actions, returns, next_obs, terminated, discounts = tensors
-        returns, discounts = returns[:, self.index], discounts[:, self.index]  # under its own γ
-        td3 = self.config.learner == "td3"
-        with torch.no_grad():
-            next_actions = self.target_actor(next_obs)
-            if td3:
-                next_actions = smooth(next_actions)
-            next_q = torch.stack([critic(next_obs, next_actions) for critic in self.target_critics])
-            targets = td_target(returns, terminated, next_q.amin(0), discounts)  # the lower critic
-        q = torch.stack([critic(obs, actions) for critic in self.critics])
-        critic_loss = nn.functional.mse_loss(q, targets.expand_as(q))
-        self.critic_optimizer.zero_grad()
-        critic_loss.backward()
-        self.critic_optimizer.step()
-
-        self.updates += 1
-        if not td3 or self.updates % 2 == 0:  # TD3's actor waits for the critics to settle
-            actor_loss = -self.critics[0](obs, self.actor(obs)).mean()
-            self.actor_optimizer.zero_grad()
-            actor_loss.backward()
-            self.actor_optimizer.step()
-            follow(self.target_actor, self.actor, self.config.tau)
-            follow(self.target_critics, self.critics, self.config.tau)
-
-    def learn(self, replay: ReplayBuffer, new_steps: int, rng: np.random.Generator) -> None:
-        """Make the updates that the newly played steps have earned."""
-        if replay.added >= self.config.warmup:
-            self.updates_due += self.config.updates_per_step * new_steps
-        networks = nn.ModuleList([self.actor, self.critics]).to(self.config.device)
-        while self.updates_due >= 1:
-            self.update(replay.sample(self.config.minibatch, rng))
-            self.updates_due -= 1
-        networks.cpu()  # where they play, and are saved
+def to_env(space: Any, action: Array) -> Array:
+    """Numbers from -1 to 1, stretched over a Box's range."""
+    require(np.isfinite(action).all(), "the weights diverged, or an observation is NaN")
+    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
+    scaled = (1 - fraction) * space.low + fraction * space.high
+    if space.dtype.kind != "f":
+        scaled = scaled.round()
+    return np.array(scaled.clip(space.low, space.high), space.dtype)
 
 
 def tensor(values: object) -> Tensor:
     return torch.from_numpy(np.array(values, np.float32))
 
 
-def to_env(space: Any, action: Array) -> Array:
-    """Numbers from -1 to 1, stretched over a Box's range."""
-    require(np.isfinite(action).all(), "the environment returned NaN, or the weights diverged")
-    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
-    scaled = (1 - fraction) * space.low + fraction * space.high
-    scaled = scaled if space.dtype.kind == "f" else scaled.round()
-    return np.array(scaled.clip(space.low, space.high), space.dtype)
+@torch.no_grad()
+def size_critic(learner: Learner, batch: list[Array]) -> None:
+    """Fit Q to the size of this task's returns, before its first update."""
+    obs, actions, returns, next_obs, terminated, discounts = learner.own_view(batch)
+    critic, discounts = learner.critics[0], discounts * (1 - terminated)
+    errors = returns + discounts * critic(next_obs, learner.actor(next_obs)) - critic(obs, actions)
+    critics = [*learner.critics, *learner.target_critics]
+    size_outputs(critics, learner.critic_optimizer, errors, discounts)
+
+
+def output_layer(network: nn.Module) -> nn.Linear:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
+
+
+def critic_adam(critics: Any, step_size: float) -> torch.optim.Optimizer:
+    """Adam, with a learning rate of its own for the output layers. `fused` is just quicker."""
+    last = [weights for critic in critics for weights in output_layer(critic).parameters()]
+    rest = [weights for x in critics for weights in x.parameters() if weights not in set(last)]
+    groups = [{"params": rest, "initial_lr": step_size}, {"params": last, "initial_lr": step_size}]
+    return torch.optim.Adam(groups, step_size, fused=True)
 
 
 @torch.no_grad()
-def rollout(
-    env: gym.Env, actor: nn.Module, sigma: float, seed: int, noise_seed: int, config: Config
-) -> tuple[list, list, list, bool]:
-    """One episode with noise of size σ: its observations, actions and rewards, and `terminated`."""
-    obs, _ = env.reset(seed=int(seed))
-    observations, actions, rewards = [np.array(obs)], [], []  # copies, as an env may reuse arrays
-    noise, terminated, truncated = np.zeros(flatdim(env.action_space)), False, False
-    kept = 0.85 if config.exploration == "ou" else 0  # Ornstein-Uhlenbeck noise drifts
-    rng = np.random.default_rng(noise_seed)
-    while not (terminated or truncated):
-        noise = kept * noise + sigma * rng.standard_normal(noise.shape)
-        actions.append((actor(tensor(obs)).numpy() + noise).clip(-1, 1))
-        obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, actions[-1]))
-        observations.append(np.array(obs))
-        rewards.append(np.array(reward).item())
-        require(len(rewards) <= 100_000, ENDLESS)
-    check_finite(observations, rewards)
-    return observations, actions, rewards, terminated
+def size_outputs(critics: list, optimizer: Any, errors: Tensor, discounts: Tensor) -> None:
+    """Start Q at the task's mean value, and let its output move as far as the returns vary.
+
+    Adam moves a weight by about α a step. So Q would otherwise spend thousands of updates on
+    reaching -300, say, and until then would not tell one action from another.
+    """
+    shift, spread = level_and_spread(errors.cpu().numpy(), discounts.cpu().numpy())
+    for critic in critics:
+        if output_layer(critic).bias is not None:
+            output_layer(critic).bias.add_(shift)
+    optimizer.param_groups[-1]["lr"] *= spread
+    optimizer.param_groups[-1]["initial_lr"] *= spread
 
 
-def store(episode: tuple, replay: ReplayBuffer, config: Config) -> float:
-    """Add an episode to the buffer, with a sum and a discount for each γ. Gives its return."""
-    observations, actions, rewards, terminated = episode
-    powers = np.array(config.gammas) ** np.arange(config.n_step + 1)[:, None]  # row k has each γ^k
-    # In Eq. (4), the sum of n rewards stands for r, γ^n for γ, and the state after them for s'.
-    for t in range(len(rewards)):
-        end = min(t + config.n_step, len(rewards))
-        totals = rewards[t:end] @ powers[: end - t]
-        done, discounts = terminated and end == len(rewards), powers[end - t]
-        replay.add(observations[t], actions[t], totals, observations[end], done, discounts)
-    return sum(rewards)
+def level_and_spread(errors: Array, discounts: Array) -> tuple[float, float]:
+    """What to add to every Q so that the errors y - Q average 0, and their spread, at least 1."""
+    # Adding c to Q adds discount × c to y, so it takes (1 - discount) c off an error.
+    shift = errors.mean() / max(1 - discounts.mean(), 0.001)
+    return float(shift), max(1.0, float(np.std(errors - (1 - discounts) * shift)))
 
 
-def train(
-    env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None = None
-) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
-    torch.manual_seed(config.seed)
-    torch.set_num_threads(1)  # more threads only slow such small networks down
-    check_device(config.device)
-    policy, envs = make_policy(env, config, state), [env, *more_envs]
-    rng = np.random.default_rng([config.seed, policy.steps])
-    replay = ReplayBuffer(config.buffer_size)
-    learners = [Learner(policy, i, config) for i in range(len(config.gammas))]
-    values, visits = policy.values.numpy(), policy.visits.numpy()  # these share the policy's memory
-
-    def play(actors: Iterable[nn.Module], sigma: float, seed: int) -> list[float]:
-        tasks = [(actor, sigma, seed, rng.integers(2**31), config) for actor in actors]
-        episodes = share_out(pool, envs, rollout, tasks)
-        return [store(episode, replay, config) for episode in episodes]
-
-    with make_pool(config.pool, len(envs)) as pool:
-        while policy.steps < config.steps:  # an iteration is one generation
-            added_before = counted = replay.added
-            seed = int(rng.integers(2**31))  # the same start for all, so that returns compare
-            fitness = np.array(play(policy.population, 0, seed))
-            policy.network = policy.population[int(fitness.argmax())]  # the champion
-            log = champion_columns(config, fitness.max(), policy.ancestry[fitness.argmax()])
-            evolve(policy, fitness, config, rng)
-
-            earned: list[list[float]] = [[] for _ in learners]  # each one's returns
-            for _ in range(config.rounds):
-                slots = allocate(values, visits, config.slots, rng)
-                totals = play([learners[i].actor for i in slots], config.noise, seed)
-                for i, total in zip(slots, totals):
-                    values[i] = moving_average(values[i], total, known=visits[i] > 0)
-                    visits[i] += 1
-                    earned[i].append(total)
-                for learner in learners:  # all learn from every step, whoever played it
-                    learner.learn(replay, replay.added - counted, rng)
-                counted = replay.added
-
-            policy.generations += 1
-            if int(policy.generations) % config.sync_every == 0:
-                migrate(policy)
-
-            returns = np.concatenate([fitness, *earned])
-            policy.steps += replay.added - added_before
-            policy.episodes += len(returns)
-            row: dict = {"steps": policy.steps, "episodes": policy.episodes}
-            row |= {"train_return": returns.mean()} | log | learner_columns(config, earned, values)
-            yield row, deepcopy(policy)  # a copy, which stays as it is from now on
-
-
-# The algorithm ends here. The log, its picture and the pool follow, and then the checks.
 def champion_columns(config: Config, fitness: float, ancestry: Tensor) -> dict:
     """`ancestor` is the γ of the learner from which most of the champion descends."""
     share = ancestry.max().item()
@@ -511,41 +598,144 @@ def draw_pictures(folder: Path, rows: list[dict]) -> None:
     figure.savefig(folder / "allocation.png")
 
 
-def make_pool(kind: str, workers: int) -> Parallel:
-    options: dict = {"max_nbytes": None, "initializer": hush}
-    if kind == "ray":
-        import_module("ray.util.joblib").register_ray()
-        options["ray_remote_args"] = {"num_cpus": 1}  # or else all may land on one machine
-    backend = {"thread": "threading", "process": "loky", "ray": "ray"}[kind]
-    return Parallel(workers, backend, **options)
+def split(tasks: list, count: int) -> list[list]:
+    """`count` shares of nearly equal size."""
+    return [[tasks[i] for i in share] for share in np.array_split(range(len(tasks)), count)]
 
 
-def share_out(pool: Parallel, envs: list[gym.Env], job: Callable, tasks: list[tuple]) -> list:
-    """job(env, *task) for each task, in order. Each environment has a worker of its own."""
-    if len(envs) == 1:
-        return [job(envs[0], *task) for task in tasks]
-
-    def work(env: gym.Env, changes: dict, share: list[tuple]) -> list:
-        vars(env.unwrapped).update(changes)
-        return [job(env, *task) for task in share]
-
-    calls, numbers = [], int | float | tuple | Array
-    for env, share in zip(envs, np.array_split(range(len(tasks)), len(envs))):
-        # Sending a MuJoCo or Box2D task to a process resets its attributes, so send those too.
-        parts = vars(env.unwrapped).items()
-        changes = {k: x for k, x in parts if k in ("model", "data") or isinstance(x, numbers)}
-        calls.append(delayed(work)(env, changes, [tasks[i] for i in share]))
-    return [result for results in pool(calls) for result in results]
+def work(job: Callable, env: Any, share: list[tuple]) -> list:
+    """One thread's share. If its environment is in another process, the share is sent there."""
+    if hasattr(env.env, "remotely"):
+        return env.env.remotely(lambda there: work(job, Guarded(there), share))
+    return [job(env, *task) for task in share]
 
 
-def check_device(device: str) -> None:
+def gather(futures: list[Future], envs: list) -> list:
+    """Wait for the threads, and join their results."""
     try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"torch cannot use the device {device} here: try --device cpu") from error
+        for future in as_completed(futures):
+            future.result()  # raises what that thread raised
+    except BaseException:  # also Ctrl-C
+        for env in envs:
+            env.limit = 0  # stops the other threads at their next step
+        raise
+    return [result for future in futures for result in future.result()]
 
 
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+def training_envs(config: Config) -> Iterator[gym.Env]:
+    """The environments that the command line gives to `train`."""
+    for _ in range(config.workers):
+        if config.pool == "thread" or config.workers == 1:
+            yield make_env(config)
+        else:
+            yield Remote(config)
+
+
+class Host:
+    """Makes an environment in a worker process, and keeps it. `tasks` are the registered ones."""
+
+    def __init__(self, config: Config, tasks: dict) -> None:
+        gym.registry.update(tasks)
+        self.env = make_env(config)
+
+    def call(self, job: Callable, *args: Any) -> Any:
+        return job(self.env, *args)
+
+
+def serve(pipe: Any, config: Config, tasks: dict) -> None:
+    """A worker process does the jobs that come down the pipe, until that closes."""
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt), Host(config, tasks).env as env:
+        while True:
+            job, args = pickle.loads(pipe.recv_bytes())
+            try:
+                answer = job(env, *args)
+            except Exception as error:
+                error.add_note(f"In a worker process:\n{traceback.format_exc().strip()}")
+                answer = error
+            pipe.send_bytes(import_module("cloudpickle").dumps(answer))
+
+
+class Remote(gym.Env):
+    """Stands for an environment that lives in a process of its own, here or on a Ray cluster."""
+
+    def __init__(self, config: Config) -> None:
+        self.pool = config.pool
+        tasks = {} if ":" in config.env else gym.registry  # a notebook's task is in no file
+        if self.pool == "ray":
+            ray = import_module("ray")
+            if not ray.is_initialized():
+                ray.init()
+            cores = ray.cluster_resources()["CPU"]
+            require(config.workers <= cores, f"lower workers: the cluster has {cores:g} cores")
+            self.host = ray.remote(num_cpus=1)(Host).remote(config, tasks)
+        else:
+            # Unlike multiprocessing's, these processes can be sent code from a notebook's cell.
+            loky = import_module("joblib.externals.loky.backend").get_context("loky")
+            self.pipe, far_end = loky.Pipe()
+            self.host = loky.Process(target=serve, args=(far_end, config, tasks))
+            self.host.env = {"OMP_NUM_THREADS": "1"}  # one core for each process
+            self.host.start()
+            far_end.close()
+
+    def remotely(self, job: Callable, *args: Any) -> Any:
+        """job(env, *args), done where the environment is."""
+        if self.pool == "ray":
+            return import_module("ray").get(self.host.call.remote(job, *args))
+        try:
+            self.pipe.send_bytes(import_module("cloudpickle").dumps((job, args)))
+            answer = pickle.loads(self.pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise RuntimeError("a worker process was terminated: try --pool thread") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    observation_space: Any = property(lambda self: self.remotely(getattr, "observation_space"))
+    action_space: Any = property(lambda self: self.remotely(getattr, "action_space"))
+
+    @property
+    def unwrapped(self) -> Any:
+        raise ValueError("the environment is in another process: use --pool thread to reach it")
+
+    def reset(self, **keywords: Any) -> tuple:
+        return self.remotely(lambda env: env.reset(**keywords))
+
+    def step(self, action: Any) -> tuple:
+        return self.remotely(lambda env: env.step(action))
+
+    def close(self) -> None:
+        if self.pool == "ray":
+            self.remotely(lambda env: env.close())
+            import_module("ray").kill(self.host)
+        else:
+            self.pipe.close()
+            self.host.join()
+
+
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        finite = np.isfinite(obs).all() and abs(reward) < np.inf
+        require(finite, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -553,18 +743,35 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "population slots rounds sync_every step_size critic_step_size n_step tau"
+    check_ranges(
+        config,
+        above_zero=f"{sizes} updates_per_step minibatch buffer_size hidden workers",
+        from_zero="elites noise warmup",
+        up_to_one="mutation_prob mutation_share tau",
+    )
+    require(config.learner in ["ddpg", "td3"], "learner must be ddpg or td3")
+    require(config.exploration in ["ou", "gaussian"], "exploration must be ou or gaussian")
+    require(config.pool in ["thread", "process", "ray"], "pool must be thread, process or ray")
+    learners = len(config.gammas)
+    require(len(set(config.gammas)) == learners > 0, "gammas must be one or more, all different")
+    require(all(0 <= gamma <= 1 for gamma in config.gammas), "gammas must be from 0 to 1")
+    require(config.slots >= learners, f"slots must be {learners} or more, one for each learner")
+    room = config.elites * (2 if config.lineage else 1) + learners
+    require(config.population >= room, f"population must hold {room} elites and migrants")
+    require(config.steps > config.warmup, "steps must be above warmup, or nothing is learned")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
@@ -582,13 +789,69 @@ def check_spaces(env: gym.Env) -> None:
     require(bounded or isinstance(acts, Discrete), f"{acts} is not a bounded Box: {advice}")
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"torch cannot use the device {device} here: try --device cpu") from error
+
+
+NAME = "cerl"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {
+    "Pendulum": dict(pool="process"),
+    # The learners are those of erl.py's preset. Over a long horizon, the pessimism of TD3's lower
+    # critic adds up. Many rounds and a small buffer keep the data close to the learners' own gaits.
+    "Swimmer": dict(
+        steps=500_000,
+        rounds=5,
+        sync_every=1,
+        mutation_share=0.6,
+        learner="ddpg",
+        step_size=0.0003,
+        critic_step_size=0.003,
+        n_step=5,
+        tau=0.1,
+        noise=0.4,
+        updates_per_step=0.08,
+        buffer_size=30_000,
+        hidden=32,
+        layer_norm=True,
+        pool="process",
+        eval_every=30_000,
+        eval_episodes=3,
+    ),
+}
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -598,153 +861,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

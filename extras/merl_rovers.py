@@ -31,15 +31,11 @@ were in, and μ maximises Q plus 0.1 times its output.
 """
 
 import json
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, fields
-from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -50,11 +46,11 @@ from matplotlib.figure import Figure
 from numpy import ndarray as Array
 from torch import Tensor, nn
 
-NAME = "merl_rovers"
-
 
 @dataclass
 class Config:
+    """The defaults. A task's entry in PRESETS replaces them, and flags replace both."""
+
     env: str = "Rovers-v0"  # Gymnasium id; this script knows no other task
     seed: int = 0  # decides the whole run
     steps: int = 2_000_000  # training steps; in one step, all the rovers of one world move
@@ -87,19 +83,14 @@ class Config:
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "rovers points coupling repeats sync_every step_size critic_step_size tau"
-        positive += " updates_per_step minibatch buffer_size hidden"
-        check_settings(self, positive, shares="mutation_prob mutation_share gamma tau")
-        require(self.elites < self.population, "elites must be below population")
-        require(self.coupling <= self.rovers, "coupling must be at most rovers")
-        require(not (self.actualize and self.mode == "ea"), "actualize needs a mode that learns")
+        check_settings(self)
         self.env_kwargs = with_world_flags(self, "rovers points coupling")
 
 
-PRESETS: dict[str, dict] = {
-    "Rovers": dict(steps=1_000_000, updates_per_step=0.015, gamma=0.95),
-}
-SIDE, RADIUS, LENGTH, SECTORS = 20, 3, 50, 8  # of the world, a point, an episode and a sensor
+SIDE = 20  # of the square world
+RADIUS = 3  # a rover this close to a point is near it
+LENGTH = 50  # steps in an episode
+SECTORS = 8  # the directions that a rover tells apart
 SENSORS = 2 * SECTORS  # for points, and for other rovers
 
 
@@ -154,58 +145,20 @@ def initialise(network: nn.Module, gain: float) -> nn.Module:
     return network
 
 
-class Policy(nn.Module):
-    """All that is learned. Calling it gives all the rovers' actions for all their sensors."""
-
-    def __init__(self, env: Any, config: Config) -> None:
-        super().__init__()
-        self.space, self.steps, self.episodes = env.action_space, 0, 0
-        self.rovers = rovers = env.unwrapped.rovers
-        # The population starts with large outputs, so that its teams differ.
-        actors = [initialise(Actor(rovers, config), gain=1) for _ in range(config.population)]
-        self.population, self.network = nn.ModuleList(actors), deepcopy(actors[0])
-        self.actor = initialise(Actor(rovers, config), gain=0.01)
-        seen = rovers if config.mode == "matd3" else 1
-        self.critics = nn.ModuleList(initialise(Critic(seen, config), gain=1) for _ in range(2))
-        self.actualizer = initialise(Critic(1, config), gain=1) if config.actualize else None
-        self.generations: Tensor = nn.Buffer(torch.tensor(0))
-
-    @torch.no_grad()
-    def forward(self, obs: Array) -> Array:
-        return to_env(self.space, self.network(tensor(obs).view(1, self.rovers, SENSORS)).numpy())
-
-    def state(self) -> dict[str, Array]:
-        weights = {name: x.numpy().copy() for name, x in self.state_dict().items()}
-        return weights | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
-
-
-def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
-    """The policy that was saved as `state`, or else one that has learned nothing."""
-    require(hasattr(env.unwrapped, "rovers"), "the only task is Rovers-v0: leave --env out")
-    limit = env.spec and env.spec.max_episode_steps
-    require((limit or LENGTH) >= LENGTH, f"a team is paid after {LENGTH} steps: remove the limit")
-    if not state:
-        return Policy(env, config)
-    with torch.random.fork_rng([]):  # loading must not use up a seeded run's random numbers
-        policy = Policy(env, config)
-    saved = {name: torch.tensor(x) for name, x in state.items()}
-    policy.steps, policy.episodes = int(saved.pop("steps")), int(saved.pop("episodes"))
-    policy.load_state_dict(saved)
-    return policy
-
-
-def tournament(fitness: Array, count: int, rng: np.random.Generator) -> Array:
+def tournament(fitness: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Eq. (1), the indices of `count` winners. Entrants are drawn with replacement."""
     entrants = rng.integers(len(fitness), size=(count, 3))
     return np.array([three[fitness[three].argmax()] for three in entrants])
 
 
 @torch.no_grad()
-def crossover(a: nn.Module, b: nn.Module) -> nn.Module:
+def crossover(a: torch.nn.Module, b: torch.nn.Module) -> torch.nn.Module:
     """Eq. (2), a new network. A neuron is a row of an nn.Linear's weight, and its bias."""
+    from copy import deepcopy  # here, so that this function can be pasted alone
+
     child = deepcopy(a)
     for layer, other in zip(child.modules(), b.modules()):  # every layer, however deep
-        if isinstance(layer, nn.Linear) and isinstance(other, nn.Linear):
+        if isinstance(layer, torch.nn.Linear) and isinstance(other, torch.nn.Linear):
             from_b = torch.rand(layer.out_features) < 0.5
             for mine, theirs in zip(layer.parameters(), other.parameters()):  # weight, then bias
                 mine[from_b] = theirs[from_b]
@@ -213,8 +166,10 @@ def crossover(a: nn.Module, b: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def mutate(parent: nn.Module, share: float) -> nn.Module:
+def mutate(parent: torch.nn.Module, share: float) -> torch.nn.Module:
     """Eq. (3), a new network. `share` of the weights change: 90% a little, 5% a lot, 5% reset."""
+    from copy import deepcopy
+
     child = deepcopy(parent)
     for w in child.parameters():
         noise, dice = torch.randn_like(w), torch.rand_like(w)
@@ -243,12 +198,12 @@ def evolve(
     return actors
 
 
-def td_target(rewards: Tensor, next_q: Tensor, gamma: float) -> Tensor:
+def td_target(rewards: torch.Tensor, next_q: torch.Tensor, gamma: float) -> torch.Tensor:
     """Eq. (4). No episode terminates, so every target bootstraps."""
     return rewards + gamma * next_q
 
 
-def polyak(slow: Tensor, fast: Tensor, tau: float) -> Tensor:
+def polyak(slow: torch.Tensor, fast: torch.Tensor, tau: float) -> torch.Tensor:
     """Eq. (5), a target network's new weights."""
     return (1 - tau) * slow + tau * fast
 
@@ -265,16 +220,18 @@ def smooth(actions: Tensor) -> Tensor:
     return (actions + (0.2 * torch.randn_like(actions)).clamp(-0.5, 0.5)).clamp(-1, 1)
 
 
-def team_fitness(rewards: Array, reduction: str) -> Array:
+def team_fitness(rewards: np.ndarray, reduction: str) -> np.ndarray:
     """Eq. (7). `rewards` is (teams, episodes), and `reduction` is mean, min or max."""
-    return getattr(rewards, reduction)(axis=1)
+    choices = {"mean": rewards.mean(1), "min": rewards.min(1), "max": rewards.max(1)}
+    return choices[reduction]
 
 
 class RoverBuffers:
     """The newest `size` transitions, in an array for each part. Column k is rover k's buffer."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.added, self.arrays = size, 0, list[Array]()
+        self.size, self.added = size, 0
+        self.arrays: list[Array] = []
 
     def add(self, transitions: list[Array]) -> None:
         if not self.arrays:  # the first transitions show the shapes
@@ -294,15 +251,17 @@ class RoverBuffers:
 class Learner:
     """TD3 for a whole team. Head k learns from rover k's buffer, and the twin critics from all."""
 
-    def __init__(self, policy: Policy, config: Config) -> None:
+    def __init__(self, policy: "Policy", config: Config) -> None:
         self.config, self.updates, self.updates_due = config, 0, 0.0
-        self.actor, self.critics, self.actualizer = policy.actor, policy.critics, policy.actualizer
+        self.actor, self.critics = policy.actor, policy.critics
+        self.actualizer = policy.actualizer
         self.target_actor, self.target_critics = deepcopy(self.actor), deepcopy(self.critics)
-        adam = partial(torch.optim.Adam, fused=True)  # fused is only faster
-        self.actor_optimizer = adam(self.actor.parameters(), config.step_size)
-        self.critic_optimizer = adam(self.critics.parameters(), config.critic_step_size)
-        if self.actualizer is not None:
-            self.critic_optimizer.add_param_group({"params": self.actualizer.parameters()})
+        rate = config.step_size  # fused gives the same result, faster
+        self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), rate, fused=True)
+        self.critic_optimizer = critic_adam(self.critics, config.critic_step_size)
+        if self.actualizer is not None:  # the first group's learning rate is never scaled
+            self.critic_optimizer.param_groups[0]["params"].extend(self.actualizer.parameters())
+        self.learning = False  # until the first transitions are in
 
     def own_values(self, obs: Tensor, played: Tensor) -> Tensor:
         """(N, rovers): each rover's Q when it acts anew, while the others act as they did."""
@@ -318,13 +277,16 @@ class Learner:
         obs, actions, rewards, next_obs, outcomes = map(torch.from_numpy, batch)
         with torch.no_grad():
             next_actions = smooth(self.target_actor(next_obs))
-            next_q = torch.stack([critic(next_obs, next_actions) for critic in self.target_critics])
-            targets = td_target(rewards, next_q.amin(0), self.config.gamma)  # the lower critic
-        q = torch.stack([critic(obs, actions) for critic in self.critics])
-        critic_loss = nn.functional.mse_loss(q, targets.expand_as(q))
+            next_q1 = self.target_critics[0](next_obs, next_actions)
+            next_q2 = self.target_critics[1](next_obs, next_actions)
+            targets = td_target(rewards, torch.min(next_q1, next_q2), self.config.gamma)
+        q1 = self.critics[0](obs, actions)
+        q2 = self.critics[1](obs, actions)
+        mse_loss = nn.functional.mse_loss
+        critic_loss = (mse_loss(q1, targets) + mse_loss(q2, targets)) / 2
         if self.actualizer is not None:
             foretold = self.actualizer(obs, actions)
-            critic_loss = critic_loss + nn.functional.mse_loss(foretold, outcomes)
+            critic_loss = critic_loss + mse_loss(foretold, outcomes)
         self.critic_optimizer.zero_grad()
         critic_loss.backward()
         self.critic_optimizer.step()
@@ -342,23 +304,14 @@ class Learner:
 
     def learn(self, replay: RoverBuffers, new_steps: int, rng: np.random.Generator) -> None:
         """Make the updates that the newly played steps have earned."""
+        joint = self.config.mode == "matd3"
+        if not self.learning:
+            size_critic(self, replay.sample(1000, joint, rng))  # to this task's returns
+            self.learning = True
         self.updates_due += self.config.updates_per_step * new_steps
         while self.updates_due >= 1:
-            self.update(replay.sample(self.config.minibatch, self.config.mode == "matd3", rng))
+            self.update(replay.sample(self.config.minibatch, joint, rng))
             self.updates_due -= 1
-
-
-def tensor(values: object) -> Tensor:
-    return torch.from_numpy(np.array(values, np.float32))
-
-
-def to_env(space: Any, action: Array) -> Array:
-    """Numbers from -1 to 1, stretched over a Box's range."""
-    require(np.isfinite(action).all(), "the environment returned NaN, or the weights diverged")
-    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
-    scaled = (1 - fraction) * space.low + fraction * space.high
-    scaled = scaled if space.dtype.kind == "f" else scaled.round()
-    return np.array(scaled.clip(space.low, space.high), space.dtype)
 
 
 @torch.no_grad()
@@ -370,7 +323,8 @@ def rollouts(
     `noise` is added to the actions, and is (LENGTH, teams, episodes, rovers, 2), or (LENGTH,).
     """
     worlds = env.unwrapped.make_worlds([np.random.default_rng(seed) for seed in seeds.flat])
-    obs, history = worlds.obs(), []
+    obs = worlds.obs()
+    history: list[list[Array]] = [[], [], [], []]  # each step's obs, actions, rewards and next_obs
     for t in range(LENGTH):
         views = tensor(obs).unflatten(0, seeds.shape)
         actions = np.array([team(view).numpy() for team, view in zip(teams, views)])
@@ -380,32 +334,35 @@ def rollouts(
         # The team's reward is paid at once: with no clock, a critic cannot foresee the end.
         rewards += team_weight * (worlds.team_reward() - before)[:, None]
         next_obs = worlds.obs()
-        history.append((obs, actions, rewards, next_obs))
+        for parts, part in zip(history, [obs, actions, rewards, next_obs]):
+            parts.append(part)
         obs = next_obs
-    transitions = [np.concatenate(part) for part in zip(*history)]
+    transitions = [np.concatenate(parts) for parts in history]
     outcomes = np.tile(worlds.team_reward()[:, None], (LENGTH, obs.shape[1]))  # for --actualize
     return worlds.team_reward().reshape(seeds.shape), [*transitions, outcomes]
 
 
-def judge(env: gym.Env, team: nn.Module, config: Config) -> float:
+def judge(env: Any, team: nn.Module, config: Config) -> float:
     """A team's evaluation. Playing all its episodes at once is far faster than the utils' way."""
     seeds = np.random.default_rng([config.seed, 0, 1]).integers(2**31, size=config.eval_episodes)
     rewards, _ = rollouts(env, [team], seeds[None], np.zeros(LENGTH))
     return rewards.mean()
 
 
-def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
+def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
     torch.manual_seed(config.seed)
     torch.set_num_threads(1)  # more threads only slow such small networks down
     policy = make_policy(env, config, state)
+    env = Guarded(env)
     check_wrappers(env)
-    rng, due = np.random.default_rng([config.seed, policy.steps]), 0
     learner, replay = Learner(policy, config), RoverBuffers(config.buffer_size)
+    rng = np.random.default_rng([config.seed, policy.steps])
     team_weight = config.team_weight if config.mode == "matd3" else 0.0
     # With no population, noisy copies of the learner's team fill its places, for equal steps.
     evolving = config.population if config.mode in ("merl", "ea") else 0
     learning = 0 if config.mode == "ea" else 1 + config.population - evolving
+    due = 0  # the step of the next evaluation
     while policy.steps < config.steps:  # an iteration is one generation
         teams = list(policy.population)[:evolving] + [learner.actor] * learning
         seeds = rng.integers(2**31, size=(len(teams), config.repeats))
@@ -413,6 +370,8 @@ def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[t
         noise = rng.normal(0, config.noise, (LENGTH, *seeds.shape, policy.rovers, 2))
         noise[:, :evolving] = 0
         rewards, transitions = rollouts(env, teams, seeds, noise, team_weight)
+        policy.steps += LENGTH * seeds.size
+        policy.episodes += seeds.size
 
         finalists = {}
         if evolving:
@@ -429,28 +388,136 @@ def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[t
         if config.mode == "merl" and int(policy.generations) % config.sync_every == 0:
             policy.population[-1] = deepcopy(learner.actor)
 
-        policy.steps += LENGTH * seeds.size
-        policy.episodes += seeds.size
-        log = dict.fromkeys(["eval_return", "champion_return", "learner_return"], np.nan)
+        row = {"steps": policy.steps, "episodes": policy.episodes, "train_return": rewards.mean()}
+        row.update(eval_return=np.nan, champion_return=np.nan, learner_return=np.nan)
         winner = "champion_return" if evolving else "learner_return"
         if policy.steps >= min(due, config.steps):  # at an evaluation, the better one is the policy
-            log |= {name: judge(env, team, config) for name, team in finalists.items()}
-            winner = max(finalists, key=lambda name: log[name])
-            log["eval_return"] = log[winner]
+            for name, team in finalists.items():
+                row[name] = judge(env, team, config)
+                if row[name] > row[winner]:
+                    winner = name
+            row["eval_return"] = row[winner]
             due = (policy.steps // config.eval_every + 1) * config.eval_every
         policy.network = finalists[winner]
-        row = {"steps": policy.steps, "episodes": policy.episodes, "train_return": rewards.mean()}
-        yield row | log, deepcopy(policy)  # a copy, which stays as it is from now on
+        yield row, deepcopy(policy)  # a copy, which stays as it is from now on
 
 
-# The algorithm ends here. The task and its picture follow, and then the checks.
-def sense(offsets: Array, visible: Array) -> Array:
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
+class Policy(nn.Module):
+    """All that is learned. Calling it gives all the rovers' actions for all their sensors."""
+
+    def __init__(self, env: Any, config: Config) -> None:
+        super().__init__()
+        self.space, self.steps, self.episodes = env.action_space, 0, 0
+        self.rovers = rovers = env.unwrapped.rovers
+        # The population starts with large outputs, so that its teams differ.
+        actors = [initialise(Actor(rovers, config), gain=1) for _ in range(config.population)]
+        self.population, self.network = nn.ModuleList(actors), deepcopy(actors[0])
+        self.actor = initialise(Actor(rovers, config), gain=0.01)
+        seen = rovers if config.mode == "matd3" else 1
+        self.critics = nn.ModuleList(initialise(Critic(seen, config), gain=1) for _ in range(2))
+        self.actualizer = initialise(Critic(1, config), gain=1) if config.actualize else None
+        self.generations: Tensor = nn.Buffer(torch.tensor(0))
+
+    @torch.no_grad()
+    def forward(self, obs: Array) -> Array:
+        return to_env(self.space, self.network(tensor(obs).view(1, self.rovers, SENSORS)).numpy())
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
+
+    def state(self) -> dict[str, Array]:
+        weights = {name: x.numpy().copy() for name, x in self.state_dict().items()}
+        return weights | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
+
+
+def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
+    """The policy that was saved as `state`, or else one that has learned nothing."""
+    require(hasattr(env.unwrapped, "rovers"), "the only task is Rovers-v0: leave --env out")
+    limit = env.spec and env.spec.max_episode_steps
+    require((limit or LENGTH) >= LENGTH, f"a team is paid after {LENGTH} steps: remove the limit")
+    if not state:
+        return Policy(env, config)
+    with torch.random.fork_rng([]):  # loading must not use up a seeded run's random numbers
+        policy = Policy(env, config)
+    saved = {name: torch.tensor(x) for name, x in state.items()}
+    policy.steps, policy.episodes = int(saved.pop("steps")), int(saved.pop("episodes"))
+    policy.load_state_dict(saved)
+    return policy
+
+
+def challenge(env: gym.Env, config: Config, best: Policy, last: Policy) -> Policy:
+    """A run's final match, on the task as training has left it."""
+    if judge(env, last.network, config) > judge(env, best.network, config):
+        return last
+    return best
+
+
+def to_env(space: Any, action: Array) -> Array:
+    """Numbers from -1 to 1, stretched over a Box's range."""
+    require(np.isfinite(action).all(), "the weights diverged, or an observation is NaN")
+    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
+    scaled = (1 - fraction) * space.low + fraction * space.high
+    if space.dtype.kind != "f":
+        scaled = scaled.round()
+    return np.array(scaled.clip(space.low, space.high), space.dtype)
+
+
+def tensor(values: object) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float32))
+
+
+@torch.no_grad()
+def size_critic(learner: Learner, batch: list[Array]) -> None:
+    """Fit Q to the size of this task's returns, before its first update."""
+    obs, actions, rewards, next_obs, _ = map(torch.from_numpy, batch)
+    critic, discounts = learner.critics[0], torch.full_like(rewards, learner.config.gamma)
+    errors = rewards + discounts * critic(next_obs, learner.actor(next_obs)) - critic(obs, actions)
+    critics = [*learner.critics, *learner.target_critics]
+    size_outputs(critics, learner.critic_optimizer, errors, discounts)
+
+
+def output_layer(network: nn.Module) -> nn.Linear:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
+
+
+def critic_adam(critics: Any, step_size: float) -> torch.optim.Optimizer:
+    """Adam, with a learning rate of its own for the output layers. `fused` is just quicker."""
+    last = [weights for critic in critics for weights in output_layer(critic).parameters()]
+    rest = [weights for x in critics for weights in x.parameters() if weights not in set(last)]
+    groups = [{"params": rest, "initial_lr": step_size}, {"params": last, "initial_lr": step_size}]
+    return torch.optim.Adam(groups, step_size, fused=True)
+
+
+@torch.no_grad()
+def size_outputs(critics: list, optimizer: Any, errors: Tensor, discounts: Tensor) -> None:
+    """Start Q at the task's mean value, and let its output move as far as the returns vary.
+
+    Adam moves a weight by about α a step. So Q would otherwise spend thousands of updates on
+    reaching -300, say, and until then would not tell one action from another.
+    """
+    shift, spread = level_and_spread(errors.cpu().numpy(), discounts.cpu().numpy())
+    for critic in critics:
+        if output_layer(critic).bias is not None:
+            output_layer(critic).bias.add_(shift)
+    optimizer.param_groups[-1]["lr"] *= spread
+    optimizer.param_groups[-1]["initial_lr"] *= spread
+
+
+def level_and_spread(errors: Array, discounts: Array) -> tuple[float, float]:
+    """What to add to every Q so that the errors y - Q average 0, and their spread, at least 1."""
+    # Adding c to Q adds discount × c to y, so it takes (1 - discount) c off an error.
+    shift = errors.mean() / max(1 - discounts.mean(), 0.001)
+    return float(shift), max(1.0, float(np.std(errors - (1 - discounts) * shift)))
+
+
+def sense(offsets: np.ndarray, visible: np.ndarray, count: int = 8) -> np.ndarray:
     """Eq. (8). `offsets` is (..., things), as x + iy. Sectors run anticlockwise from the east."""
-    sectors = np.floor(np.angle(offsets) / (2 * np.pi) * SECTORS).astype(int) % SECTORS
+    sectors = np.floor(np.angle(offsets) / (2 * np.pi) * count).astype(int) % count
     rows = np.arange(offsets.size).reshape(offsets.shape) // offsets.shape[-1]
-    readings = np.zeros((*offsets.shape[:-1], SECTORS))
+    readings = np.zeros((*offsets.shape[:-1], count))
     strengths = np.exp(-abs(offsets) / 10) * visible
-    np.maximum.at(readings.ravel(), (rows * SECTORS + sectors).ravel(), strengths.ravel())
+    np.maximum.at(readings.ravel(), (rows * count + sectors).ravel(), strengths.ravel())
     return readings
 
 
@@ -467,8 +534,9 @@ class Worlds:
     def obs(self) -> Array:
         """(worlds, rovers, sensors): the points not yet observed, then the other rovers."""
         here, others = self.rovers[:, :, None], ~np.eye(self.rovers.shape[1], dtype=bool)
-        points = sense(self.points[:, None] - here, self.waiting[:, None])
-        return np.concatenate([points, sense(self.rovers[:, None] - here, others)], axis=2)
+        points = sense(self.points[:, None] - here, self.waiting[:, None], SECTORS)
+        rovers = sense(self.rovers[:, None] - here, others, SECTORS)
+        return np.concatenate([points, rovers], axis=2)
 
     def distances(self) -> Array:
         """(worlds, rovers, points). A point that has been observed counts as far away."""
@@ -562,20 +630,43 @@ def read_run(folder: Path) -> tuple[Config, dict]:
     return config, dict(np.load(folder / "checkpoint.npz"))
 
 
-def draw_pictures(folder: Path, rows: list[dict]) -> None:
+def draw_pictures(folder: Path, stats: Any) -> None:
     """The utils section calls this at the end of a run, for paths.png: the best team, thrice."""
-    config, checkpoint = read_run(folder)
+    config, _ = read_run(folder)
     figure = Figure(figsize=(10, 3.7), layout="constrained")
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-        for panel in (1, 2, 3):
-            reward = evaluate(env, policy, [panel, 0, 4], 1)["eval_return"].item()
+        policy = make_policy(env, config, stats.best)
+        for panel, seed in enumerate(starts(config, 4, 3), start=1):
+            reward = evaluate(env, policy, [seed])["eval_return"].item()
             title = f"coupling {config.coupling}, team reward {reward:.2f}"
             env.unwrapped.draw(figure.add_subplot(1, 3, panel, title=title))
     figure.savefig(folder / "paths.png")
 
 
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        finite = np.isfinite(obs).all() and abs(reward) < np.inf
+        require(finite, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -583,42 +674,84 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "rovers points coupling population repeats sync_every step_size critic_step_size tau"
+    check_ranges(
+        config,
+        above_zero=f"{sizes} updates_per_step minibatch buffer_size hidden",
+        from_zero="elites team_weight noise",
+        up_to_one="mutation_prob mutation_share gamma tau",
+    )
+    require(config.mode in ["merl", "ea", "rl", "matd3"], "mode must be merl, ea, rl or matd3")
+    require(config.fitness in ["mean", "min", "max"], "fitness must be mean, min or max")
+    require(config.elites < config.population, "elites must be below population")
+    require(config.coupling <= config.rovers, "coupling must be at most rovers")
+    require(not (config.actualize and config.mode == "ea"), "actualize needs a mode that learns")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
         raise ValueError("""env_kwargs must be JSON text, such as '{"size": 5}'""") from None
 
 
-def check_wrappers(env: Any) -> None:
+def check_wrappers(env: Guarded) -> None:
     """Training plays in worlds of its own, where a wrapper would have no effect."""
     message = "training does not see wrappers: remove them, and edit the class Worlds"
-    obs, bare_obs = env.reset(seed=0)[0], env.unwrapped.reset(seed=0)[0]
+    obs, _ = env.reset(seed=0)
+    bare_obs, _ = env.unwrapped.reset(seed=0)
     require(np.array_equal(np.ravel(obs), np.ravel(bare_obs)), message)
     harmless = "TimeLimit OrderEnforcing PassiveEnvChecker TransformObservation FlattenObservation"
-    while isinstance(env, gym.Wrapper):
-        require(type(env).__name__ in harmless.split(), message)
-        env = env.env
+    layer = env.env
+    while isinstance(layer, gym.Wrapper):
+        require(type(layer).__name__ in harmless.split(), message)
+        layer = layer.env
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "merl_rovers"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {
+    "Rovers": dict(steps=1_000_000, updates_per_step=0.015, gamma=0.95),
+}
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -628,153 +761,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

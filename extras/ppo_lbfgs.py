@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
-#     "torch>=2.6", "joblib>=1.5"]
+# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
+#     "tyro>=1", "torch>=2.6", "joblib>=1.5",
+#     "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """PPO's ancestor: solve each batch's penalised problem outright, with L-BFGS.
 
@@ -21,24 +22,23 @@ on the second has been overfitted. Its page is docs/extras.md.
 
 import json
 import os
-import warnings
+import pickle
+import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, flatdim
-from joblib import Parallel, delayed
 from numpy import ndarray as Array
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
-
-NAME = "ppo_lbfgs"
 
 
 @dataclass
@@ -61,16 +61,12 @@ class Config:
     env_kwargs: str = "{}"  # JSON, passed to gym.make
     eval_every: int = 10_000  # steps between evaluations; 1 means after every iteration
     eval_episodes: int = 20  # episodes in an evaluation
+    eval_actions: Literal["auto", "greedy", "sampled"] = "auto"  # auto samples if clearly better
     goal: float = np.inf  # stop once an evaluation reaches this return, even a lucky one
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "lbfgs_steps penalty max_kl noise hidden workers"
-        check_settings(self, positive, shares="gamma lam")
-        require(self.batch_episodes >= 4, "batch_episodes must be 4 or more, to hold a quarter out")
-
-
-PRESETS: dict[str, dict] = {"CartPole": dict(pool="process")}
+        check_settings(self)
 
 
 def mlp(inputs: int, widths: list[int], outputs: int, gain: float) -> nn.Sequential:
@@ -105,61 +101,29 @@ class Actor(nn.Module):
         return Independent(normal, 1, validate_args=False)  # log_prob sums over an action's numbers
 
 
-class Policy(nn.Module):
-    """What is saved. Calling it gives the likeliest action; training calls the networks in it."""
-
-    def __init__(self, env: gym.Env, config: Config) -> None:
-        super().__init__()
-        self.space, self.steps, self.episodes = env.action_space, 0, 0
-        self.network = Actor(env, config)
-        inputs = flatdim(env.observation_space)
-        # The linear baseline's weights, and the lowest and highest target that they were fitted to.
-        self.w: Tensor = nn.Buffer(torch.zeros(2 * inputs + 4).double())
-        self.span: Tensor = nn.Buffer(torch.zeros(2))
-
-    @torch.no_grad()
-    def forward(self, obs: Array) -> int | Array:
-        check_finite(obs)
-        return to_env(self.space, self.network(tensor(obs)).mode)
-
-    def state(self) -> dict[str, Array]:
-        weights = {name: x.numpy().copy() for name, x in self.state_dict().items()}
-        return weights | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
-
-
-def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
-    """The policy that was saved as `state`, or else one that has learned nothing."""
-    check_spaces(env)
-    if not state:
-        return Policy(env, config)
-    with torch.random.fork_rng([]):  # loading must not use up a seeded run's random numbers
-        policy = Policy(env, config)
-    saved = {name: torch.tensor(x) for name, x in state.items()}
-    policy.steps, policy.episodes = int(saved.pop("steps")), int(saved.pop("episodes"))
-    policy.load_state_dict(saved)
-    return policy
-
-
+@torch.no_grad()
 def gae(
-    rewards: Tensor,
-    values: Tensor,
-    next_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
+    rewards: torch.Tensor,
+    values: torch.Tensor,
+    next_values: torch.Tensor,
+    terminated: torch.Tensor,
+    truncated: torch.Tensor,
     gamma: float,
     lam: float,
-) -> Tensor:
-    """Eq. (1). Each tensor has an entry a step, over many episodes. The flags are 0 or 1."""
+) -> torch.Tensor:
+    """Eq. (1). Each tensor is (T,), or (T, N) with a column for each actor. Flags are 0 or 1."""
     # The done masks: a time-out still counts the next value, but either ending stops the sum.
     deltas = rewards + gamma * (1 - terminated) * next_values - values
-    goes_on = ((1 - terminated) * (1 - truncated)).tolist()
-    advantages = deltas.tolist()  # a loop over a list is much quicker than over a tensor
+    weights = gamma * lam * (1 - terminated) * (1 - truncated)
+    advantages = deltas.clone()
     for t in reversed(range(len(deltas) - 1)):
-        advantages[t] += gamma * lam * goes_on[t] * advantages[t + 1]
-    return tensor(advantages)
+        advantages[t] = deltas[t] + weights[t] * advantages[t + 1]
+    return advantages
 
 
-def penalised_loss(ratios: Tensor, advantages: Tensor, kl: Tensor, beta: float) -> Tensor:
+def penalised_loss(
+    ratios: torch.Tensor, advantages: torch.Tensor, kl: torch.Tensor, beta: float
+) -> torch.Tensor:
     """Eq. (2), negated so that it is a loss. `kl` is already a mean."""
     return beta * kl - (ratios * advantages).mean()
 
@@ -176,27 +140,15 @@ def fit_baseline(features: Array, returns: Array) -> Array:
     return np.linalg.lstsq(features, returns, rcond=1e-5)[0]
 
 
-def limit_step(old: Tensor, new: Tensor, kl: Callable[[Tensor], float], limit: float) -> Tensor:
+def limit_step(
+    old: torch.Tensor, new: torch.Tensor, kl: "Callable[[torch.Tensor], float]", limit: float
+) -> torch.Tensor:
     """Eq. (4), the weights to accept. `kl` measures a vector of weights, and NaN never passes."""
     for halvings in range(20):
         theta = old + 0.5**halvings * (new - old)
         if kl(theta) <= limit:
             return theta
     return old
-
-
-def tensor(values: object) -> Tensor:
-    return torch.from_numpy(np.array(values, np.float32))
-
-
-def to_env(space: Any, action: Tensor) -> int | Array:
-    """A choice by its index, or numbers from -1 to 1 stretched over a Box's range."""
-    if isinstance(space, Discrete):
-        return int(space.start) + int(action)
-    fraction = (action.numpy().astype(float).reshape(space.shape) + 1) / 2
-    scaled = (1 - fraction) * space.low + fraction * space.high
-    scaled = scaled if space.dtype.kind == "f" else scaled.round()
-    return np.array(scaled.clip(space.low, space.high), space.dtype)
 
 
 def sample(pi: Distribution, generator: torch.Generator) -> Tensor:
@@ -206,7 +158,8 @@ def sample(pi: Distribution, generator: torch.Generator) -> Tensor:
     return torch.normal(pi.mean, pi.stddev, generator=generator)
 
 
-class Episode(NamedTuple):
+@dataclass
+class Episode:
     obs: Tensor  # a row for each step
     actions: Tensor
     rewards: list[float]
@@ -215,34 +168,37 @@ class Episode(NamedTuple):
 
 
 @torch.no_grad()
-def rollout(env: gym.Env, actor: Actor, seed: int) -> Episode:
+def rollout(env: Any, actor: Actor, seed: int) -> Episode:
     """One episode of π."""
-    obs, _ = env.reset(seed=int(seed))
-    observations, actions, rewards, terminated, truncated = [tensor(obs)], [], [], False, False
     generator = torch.Generator().manual_seed(int(seed))
+    obs, _ = env.reset(seed=int(seed))
+    observations, actions, rewards = [obs], [], []
+    terminated = truncated = False
     while not (terminated or truncated):
-        check_finite(obs)  # now, since nothing can be drawn from a π that is NaN
-        actions.append(sample(actor(observations[-1]), generator))  # clipped only for the env
-        obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, actions[-1]))
-        observations.append(tensor(obs))
-        rewards.append(np.array(reward).item())
-        require(len(rewards) <= 100_000, ENDLESS)
-    check_finite(obs, rewards)
-    seen = torch.stack(observations)
-    return Episode(seen[:-1], torch.stack(actions), rewards, seen[1:], bool(terminated))
+        action = sample(actor(tensor(obs)), generator).numpy()  # clipped only for the env
+        obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
+        observations.append(obs)
+        actions.append(action)
+        rewards.append(reward)
+    seen = tensor(observations)
+    return Episode(seen[:-1], torch.tensor(np.array(actions)), rewards, seen[1:], bool(terminated))
 
 
-def estimate(policy: Policy, episode: Episode, config: Config) -> tuple[Tensor, Tensor]:
+def estimate(policy: "Policy", episode: Episode, config: Config) -> tuple[Tensor, Tensor]:
     """The advantage and the baseline V at each step of one episode."""
     w = policy.w.numpy()
-    values = baseline_features(episode.obs.numpy()) @ w
-    # After the last step the clock stops, and V is clamped, since t³ runs wild beyond its data.
-    last = baseline_features(episode.next_obs.numpy())[-1] @ w
-    clamped = tensor([*values, last]).clamp(*policy.span)
-    terminated, truncated = torch.zeros(2, len(values))
-    terminated[-1], truncated[-1] = episode.terminated, not episode.terminated
-    rewards, gamma, lam = tensor(episode.rewards), config.gamma, config.lam
-    return gae(rewards, clamped[:-1], clamped[1:], terminated, truncated, gamma, lam), clamped[:-1]
+    during = baseline_features(episode.obs.numpy()) @ w
+    after = baseline_features(episode.next_obs.numpy())[-1] @ w  # the clock stops at the last step
+    lowest, highest = policy.span
+    clamped = tensor(np.append(during, after)).clamp(lowest, highest)  # or else t³ can run wild
+    values, next_values = clamped[:-1], clamped[1:]
+
+    rewards = tensor(episode.rewards)
+    terminated, truncated = torch.zeros_like(rewards), torch.zeros_like(rewards)
+    terminated[-1] = episode.terminated
+    truncated[-1] = not episode.terminated
+    advantages = gae(rewards, values, next_values, terminated, truncated, config.gamma, config.lam)
+    return advantages, values
 
 
 class Part:
@@ -276,7 +232,9 @@ def improve(actor: Actor, trained: Part, held_out: Part, config: Config) -> dict
 
     def worst_kl(theta: Tensor) -> float:
         nn.utils.vector_to_parameters(theta, weights)
-        return torch.maximum(trained.compare(actor)[1], held_out.compare(actor)[1]).item()
+        _, trained_kl = trained.compare(actor)
+        _, held_out_kl = held_out.compare(actor)
+        return torch.max(trained_kl, held_out_kl).item()
 
     old = nn.utils.parameters_to_vector(weights).detach()
     optimizer.step(closure)
@@ -292,72 +250,290 @@ def improve(actor: Actor, trained: Part, held_out: Part, config: Config) -> dict
     return log
 
 
-def train(
-    env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None = None
-) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
+def in_parallel(job: Callable, envs: list, tasks: list[tuple]) -> list:
+    """job(env, *task) for each task, in order. A thread for each environment plays a share."""
+    if len(envs) == 1:
+        return work(job, envs[0], tasks)
+    with ThreadPoolExecutor(len(envs)) as pool:
+        futures = []
+        for env, share in zip(envs, split(tasks, len(envs))):
+            futures.append(pool.submit(work, job, env, share))
+        return gather(futures, envs)
+
+
+def train(env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
     torch.manual_seed(config.seed)
     torch.set_num_threads(1)  # more threads only slow such small networks down
-    policy, envs = make_policy(env, config, state), [env, *more_envs]
-    rng, actor = np.random.default_rng([config.seed, policy.steps]), policy.network
-    with make_pool(config.pool, len(envs)) as pool:
-        while policy.steps < config.steps:
-            tasks = [(actor, seed) for seed in rng.integers(2**31, size=config.batch_episodes)]
-            episodes = share_out(pool, envs, rollout, tasks)
-            obs = torch.cat([episode.obs for episode in episodes])
-            actions = torch.cat([episode.actions for episode in episodes])
-            estimates = [estimate(policy, episode, config) for episode in episodes]
-            advantages, values = map(torch.cat, zip(*estimates))
-            targets = advantages + values
-            # Standardised, so that the size of the rewards does not change what β means.
-            advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    policy = make_policy(env, config, state)
+    envs = [Guarded(each) for each in [env, *more_envs]]
+    actor = policy.actor
+    rng = np.random.default_rng([config.seed, policy.steps])
+    while policy.steps < config.steps:
+        seeds = rng.integers(2**31, size=config.batch_episodes)
+        episodes = in_parallel(rollout, envs, [(actor, seed) for seed in seeds])
+        obs = torch.cat([episode.obs for episode in episodes])
+        actions = torch.cat([episode.actions for episode in episodes])
+        estimates = [estimate(policy, episode, config) for episode in episodes]
+        advantages = torch.cat([own for own, _ in estimates])
+        values = torch.cat([own for _, own in estimates])
+        targets = advantages + values
+        # Standardised, so that the size of the rewards does not change what β means.
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
 
-            # The split is between episodes, since neighbouring steps are nearly the same data.
-            split = sum(len(episode.obs) for episode in episodes[: 3 * len(episodes) // 4])
-            trained = Part(actor, obs[:split], actions[:split], advantages[:split])
-            held_out = Part(actor, obs[split:], actions[split:], advantages[split:])
-            log = improve(actor, trained, held_out, config)
+        # The cut is between episodes, since neighbouring steps are nearly the same data.
+        cut = sum(len(episode.obs) for episode in episodes[: 3 * len(episodes) // 4])
+        trained = Part(actor, obs[:cut], actions[:cut], advantages[:cut])
+        held_out = Part(actor, obs[cut:], actions[cut:], advantages[cut:])
+        log = improve(actor, trained, held_out, config)
 
-            features = np.concatenate([baseline_features(each.obs.numpy()) for each in episodes])
-            policy.w = torch.tensor(fit_baseline(features, targets.numpy()))
-            policy.span = torch.stack([targets.min(), targets.max()])
+        features = np.concatenate([baseline_features(each.obs.numpy()) for each in episodes])
+        policy.w = torch.tensor(fit_baseline(features, targets.numpy()))
+        policy.span = torch.stack([targets.min(), targets.max()])
 
-            policy.steps += len(obs)
-            policy.episodes += len(episodes)
-            row: dict = {"steps": policy.steps, "episodes": policy.episodes}
-            row["train_return"] = np.mean([sum(episode.rewards) for episode in episodes])
-            yield row | log, deepcopy(policy)  # a copy, which stays as it is while training goes on
-
-
-# The algorithm ends here. The pool of workers follows, and then the checks.
-def make_pool(kind: str, workers: int) -> Parallel:
-    options: dict = {"max_nbytes": None, "initializer": hush}
-    if kind == "ray":
-        import_module("ray.util.joblib").register_ray()
-        options["ray_remote_args"] = {"num_cpus": 1}  # or else all may land on one machine
-    backend = {"thread": "threading", "process": "loky", "ray": "ray"}[kind]
-    return Parallel(workers, backend, **options)
+        policy.steps += sum(len(episode.rewards) for episode in episodes)
+        policy.episodes += len(episodes)
+        row: dict = {"steps": policy.steps, "episodes": policy.episodes}
+        row["train_return"] = np.mean([sum(episode.rewards) for episode in episodes])
+        row.update(log)
+        yield row, snapshot(policy)
 
 
-def share_out(pool: Parallel, envs: list[gym.Env], job: Callable, tasks: list[tuple]) -> list:
-    """job(env, *task) for each task, in order. Each environment has a worker of its own."""
-    if len(envs) == 1:
-        return [job(envs[0], *task) for task in tasks]
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
+class Policy(nn.Module):
+    """What is saved. Calling it gives the action for one observation."""
 
-    def work(env: gym.Env, changes: dict, share: list[tuple]) -> list:
-        vars(env.unwrapped).update(changes)
-        return [job(env, *task) for task in share]
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__()
+        self.space, self.steps, self.episodes = env.action_space, 0, 0
+        self.samples = config.eval_actions == "sampled"  # or else it plays the likeliest action
+        self.rng = np.random.default_rng([int(config.seed), 0, 5])
+        self.network = Actor(env, config)
+        inputs = flatdim(env.observation_space)
+        # The linear baseline's weights, and the lowest and highest target that they were fitted to.
+        self.w: Tensor = nn.Buffer(torch.zeros(2 * inputs + 4).double())
+        self.span: Tensor = nn.Buffer(torch.zeros(2))
 
-    calls, numbers = [], int | float | tuple | Array
-    for env, share in zip(envs, np.array_split(range(len(tasks)), len(envs))):
-        # Sending a MuJoCo or Box2D task to a process resets its attributes, so send those too.
-        parts = vars(env.unwrapped).items()
-        changes = {k: x for k, x in parts if k in ("model", "data") or isinstance(x, numbers)}
-        calls.append(delayed(work)(env, changes, [tasks[i] for i in share]))
-    return [result for results in pool(calls) for result in results]
+    actor = property(lambda self: self.network)
+
+    def forward(self, obs: Array) -> int | Array:
+        return to_env(self.space, choose_action(self, obs))
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
+
+    def state(self) -> dict[str, Array]:
+        state = {name: x.numpy().copy() for name, x in self.state_dict().items()}
+        if self.samples:
+            state["samples"] = np.array(True)
+        return state | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
 
 
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
+    """The policy that was saved as `state`, or else one that has learned nothing."""
+    check_spaces(env)
+    if not state:
+        return Policy(env, config)
+    with torch.random.fork_rng([]):  # loading must not use up a seeded run's random numbers
+        policy = Policy(env, config)
+    saved = {name: torch.tensor(x) for name, x in state.items()}
+    policy.steps, policy.episodes = int(saved.pop("steps")), int(saved.pop("episodes"))
+    if saved.pop("samples", False) and config.eval_actions == "auto":
+        policy.samples = True
+    policy.load_state_dict(saved)
+    return policy
+
+
+def snapshot(policy: Policy) -> Policy:
+    """A copy, which stays as it is while training goes on."""
+    finite = all(weights.isfinite().all() for weights in policy.parameters())
+    require(finite, "the weights diverged: take smaller steps")
+    return deepcopy(policy)
+
+
+@torch.no_grad()
+def choose_action(policy: Policy, obs: Array) -> Array:
+    """π's likeliest action, or one drawn from π with the policy's own random numbers."""
+    require(np.ndim(obs) == 1, "give the policy one observation at a time")
+    require(np.isfinite(obs).all(), "an observation is NaN or infinity")
+    pi = policy.actor(tensor(obs))
+    if not policy.samples:
+        return pi.mode.numpy()
+    with torch.random.fork_rng([]):  # so that playing does not change a run that is training
+        torch.default_generator.manual_seed(int(policy.rng.integers(2**63)))
+        return pi.sample().numpy()
+
+
+def challenge(env: gym.Env, config: Config, best: Policy, last: Policy) -> Policy:
+    """The end of a run's final match: a policy that samples wins only if it is clearly better."""
+    if config.eval_actions != "auto":
+        return best
+    if hasattr(env, "remotely"):  # a rival sent anew for each episode would repeat its draws
+        return env.remotely(challenge, config, best, last)
+    greedy = deepcopy(best)
+    greedy.samples = False
+    samplers = [deepcopy(x) for x in {best.steps: best, last.steps: last}.values()]  # each once
+    for sampler in samplers:
+        sampler.samples = True
+    returns = match(env, [greedy, *samplers], starts(config, 4, 20))
+    gains = returns[:, 1:] - returns[:, :1]
+    margins = gains.mean(0) - 3 * gains.std(0, ddof=1) / len(gains) ** 0.5  # 3 standard errors
+    return samplers[margins.argmax()] if margins.max() > 0 else greedy
+
+
+def to_env(space: Any, action: Array) -> int | Array:
+    """A choice by its index, or numbers from -1 to 1 stretched over a Box's range."""
+    if isinstance(space, Discrete):
+        return int(space.start) + int(action)
+    fraction = (np.asarray(action).astype(float).reshape(space.shape) + 1) / 2
+    scaled = (1 - fraction) * space.low + fraction * space.high
+    if space.dtype.kind != "f":
+        scaled = scaled.round()
+    return np.array(scaled.clip(space.low, space.high), space.dtype)
+
+
+def tensor(values: object) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float32))
+
+
+def split(tasks: list, count: int) -> list[list]:
+    """`count` shares of nearly equal size."""
+    return [[tasks[i] for i in share] for share in np.array_split(range(len(tasks)), count)]
+
+
+def work(job: Callable, env: Any, share: list[tuple]) -> list:
+    """One thread's share. If its environment is in another process, the share is sent there."""
+    if hasattr(env.env, "remotely"):
+        return env.env.remotely(lambda there: work(job, Guarded(there), share))
+    return [job(env, *task) for task in share]
+
+
+def gather(futures: list[Future], envs: list) -> list:
+    """Wait for the threads, and join their results."""
+    try:
+        for future in as_completed(futures):
+            future.result()  # raises what that thread raised
+    except BaseException:  # also Ctrl-C
+        for env in envs:
+            env.limit = 0  # stops the other threads at their next step
+        raise
+    return [result for future in futures for result in future.result()]
+
+
+def training_envs(config: Config) -> Iterator[gym.Env]:
+    """The environments that the command line gives to `train`."""
+    for _ in range(config.workers):
+        if config.pool == "thread" or config.workers == 1:
+            yield make_env(config)
+        else:
+            yield Remote(config)
+
+
+class Host:
+    """Makes an environment in a worker process, and keeps it. `tasks` are the registered ones."""
+
+    def __init__(self, config: Config, tasks: dict) -> None:
+        gym.registry.update(tasks)
+        self.env = make_env(config)
+
+    def call(self, job: Callable, *args: Any) -> Any:
+        return job(self.env, *args)
+
+
+def serve(pipe: Any, config: Config, tasks: dict) -> None:
+    """A worker process does the jobs that come down the pipe, until that closes."""
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt), Host(config, tasks).env as env:
+        while True:
+            job, args = pickle.loads(pipe.recv_bytes())
+            try:
+                answer = job(env, *args)
+            except Exception as error:
+                error.add_note(f"In a worker process:\n{traceback.format_exc().strip()}")
+                answer = error
+            pipe.send_bytes(import_module("cloudpickle").dumps(answer))
+
+
+class Remote(gym.Env):
+    """Stands for an environment that lives in a process of its own, here or on a Ray cluster."""
+
+    def __init__(self, config: Config) -> None:
+        self.pool = config.pool
+        tasks = {} if ":" in config.env else gym.registry  # a notebook's task is in no file
+        if self.pool == "ray":
+            ray = import_module("ray")
+            if not ray.is_initialized():
+                ray.init()
+            cores = ray.cluster_resources()["CPU"]
+            require(config.workers <= cores, f"lower workers: the cluster has {cores:g} cores")
+            self.host = ray.remote(num_cpus=1)(Host).remote(config, tasks)
+        else:
+            # Unlike multiprocessing's, these processes can be sent code from a notebook's cell.
+            loky = import_module("joblib.externals.loky.backend").get_context("loky")
+            self.pipe, far_end = loky.Pipe()
+            self.host = loky.Process(target=serve, args=(far_end, config, tasks))
+            self.host.env = {"OMP_NUM_THREADS": "1"}  # one core for each process
+            self.host.start()
+            far_end.close()
+
+    def remotely(self, job: Callable, *args: Any) -> Any:
+        """job(env, *args), done where the environment is."""
+        if self.pool == "ray":
+            return import_module("ray").get(self.host.call.remote(job, *args))
+        try:
+            self.pipe.send_bytes(import_module("cloudpickle").dumps((job, args)))
+            answer = pickle.loads(self.pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise RuntimeError("a worker process was terminated: try --pool thread") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    observation_space: Any = property(lambda self: self.remotely(getattr, "observation_space"))
+    action_space: Any = property(lambda self: self.remotely(getattr, "action_space"))
+
+    @property
+    def unwrapped(self) -> Any:
+        raise ValueError("the environment is in another process: use --pool thread to reach it")
+
+    def reset(self, **keywords: Any) -> tuple:
+        return self.remotely(lambda env: env.reset(**keywords))
+
+    def step(self, action: Any) -> tuple:
+        return self.remotely(lambda env: env.step(action))
+
+    def close(self) -> None:
+        if self.pool == "ray":
+            self.remotely(lambda env: env.close())
+            import_module("ray").kill(self.host)
+        else:
+            self.pipe.close()
+            self.host.join()
+
+
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        finite = np.isfinite(obs).all() and abs(reward) < np.inf
+        require(finite, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -365,18 +541,24 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "batch_episodes lbfgs_steps penalty max_kl noise hidden workers"
+    check_ranges(config, above_zero=sizes, up_to_one="gamma lam")
+    require(config.batch_episodes >= 4, "batch_episodes must be 4 or more, to hold a quarter out")
+    require(config.pool in ["thread", "process", "ray"], "pool must be thread, process or ray")
+    ways = ["auto", "greedy", "sampled"]
+    require(config.eval_actions in ways, f"eval_actions must be one of {ways}")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
@@ -394,13 +576,39 @@ def check_spaces(env: gym.Env) -> None:
     require(bounded or isinstance(acts, Discrete), f"{acts} is not a bounded Box: {advice}")
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "ppo_lbfgs"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {"CartPole": dict(pool="process")}
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -410,153 +618,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
-#     "torch>=2.6"]
+# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
+#     "tyro>=1", "torch>=2.6", "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """Soft Actor-Critic: earn reward and stay random, at an exchange rate α called the temperature.
 
@@ -20,14 +20,10 @@ explores, and smooths the target. π maximises mean V(s). Its page is docs/extra
 """
 
 import json
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, fields
-from functools import partial
-from importlib import import_module
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -35,8 +31,6 @@ import torch
 from gymnasium.spaces import Box, Discrete, flatdim
 from numpy import ndarray as Array
 from torch import Tensor, nn
-
-NAME = "sac"
 
 
 @dataclass
@@ -60,16 +54,12 @@ class Config:
     env_kwargs: str = "{}"  # JSON, passed to gym.make
     eval_every: int = 2000  # steps between evaluations; 1 means after every iteration
     eval_episodes: int = 10  # episodes in an evaluation
+    eval_actions: Literal["auto", "greedy", "sampled"] = "auto"  # auto samples if clearly better
     goal: float = np.inf  # stop once an evaluation reaches this return, even a lucky one
     out: str | None = None  # the run folder; by default a fresh one under runs/
 
     def __post_init__(self) -> None:
-        positive = "step_size critic_step_size tau temperature updates_per_step"
-        check_settings(self, f"{positive} minibatch buffer_size hidden", shares="gamma tau")
-        require(self.steps > self.warmup, "steps must be above warmup, or nothing is learned")
-
-
-PRESETS: dict[str, dict] = {"Pendulum": dict(gamma=0.98)}
+        check_settings(self)
 
 
 def mlp(inputs: int, widths: list[int], outputs: int, layer_norm: bool = False) -> nn.Sequential:
@@ -114,60 +104,31 @@ class Critic(nn.Module):
         return self.network(torch.cat([obs, actions], 1)).squeeze(1)  # from (N, 1) to (N,)
 
 
-class Policy(nn.Module):
-    """What is saved. Calling it gives an action without noise; training calls its networks."""
-
-    def __init__(self, env: gym.Env, config: Config) -> None:
-        super().__init__()
-        self.space, self.steps, self.episodes = env.action_space, 0, 0
-        self.network = Actor(env, config)
-        self.critics = nn.ModuleList(Critic(env, config) for _ in range(2))
-        self.log_alpha = nn.Parameter(tensor(config.temperature).log())  # so that α > 0
-
-    @torch.no_grad()
-    def forward(self, obs: Array) -> Array:
-        mean, _ = self.network(tensor(obs))
-        return to_env(self.space, mean.tanh().numpy())
-
-    def state(self) -> dict[str, Array]:
-        weights = {name: x.numpy().copy() for name, x in self.state_dict().items()}
-        return weights | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
-
-
-def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
-    """The policy that was saved as `state`, or else one that has learned nothing."""
-    check_spaces(env)
-    require(isinstance(env.action_space, Box), "this needs a Box of actions: for Discrete, use DQN")
-    if not state:
-        return Policy(env, config)
-    with torch.random.fork_rng([]):  # loading must not use up a seeded run's random numbers
-        policy = Policy(env, config)
-    saved = {name: torch.tensor(x) for name, x in state.items()}
-    policy.steps, policy.episodes = int(saved.pop("steps")), int(saved.pop("episodes"))
-    policy.load_state_dict(saved)
-    return policy
-
-
-def squashed_sample(mean: Tensor, log_std: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
+def squashed_sample(
+    mean: torch.Tensor, log_std: torch.Tensor, normal: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Eq. (1), given ε. Gives the actions, and one log-probability for each row."""
     u = mean + log_std.exp() * normal  # the gradient flows through u into μ and σ
     gaussian = -0.5 * normal**2 - 0.5 * np.log(2 * np.pi) - log_std
     # This is log(1 - tanh² u), in a form that stays finite where tanh rounds to ±1.
-    squeeze = 2 * (-u - nn.functional.softplus(-2 * u) + np.log(2))
+    squeeze = 2 * (-u - torch.nn.functional.softplus(-2 * u) + np.log(2))
     return u.tanh(), (gaussian - squeeze).sum(-1)
 
 
-def soft_value(q: Tensor, log_probs: Tensor, alpha: float) -> Tensor:
+def soft_value(q: torch.Tensor, log_probs: torch.Tensor, alpha: float) -> torch.Tensor:
     """Eq. (2), one value a row. `q` is (critics, batch)."""
-    return q.amin(0) - alpha * log_probs
+    q1, q2 = q
+    return torch.min(q1, q2) - alpha * log_probs
 
 
-def td_target(rewards: Tensor, terminated: Tensor, next_q: Tensor, gamma: Any) -> Tensor:
+def td_target(
+    rewards: torch.Tensor, terminated: torch.Tensor, next_q: torch.Tensor, gamma: "Any"
+) -> torch.Tensor:
     """Eq. (3). `terminated`, the done mask, is 1 or 0. A time-out is 0, and so bootstraps."""
     return rewards + gamma * (1 - terminated) * next_q
 
 
-def polyak(slow: Tensor, fast: Tensor, tau: float) -> Tensor:
+def polyak(slow: torch.Tensor, fast: torch.Tensor, tau: float) -> torch.Tensor:
     """Eq. (4), a target network's new weights."""
     return (1 - tau) * slow + tau * fast
 
@@ -179,7 +140,7 @@ def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
         slow.copy_(polyak(slow, fast, tau))
 
 
-def temperature_loss(log_alpha: Tensor, entropy: float, action_size: int) -> Tensor:
+def temperature_loss(log_alpha: torch.Tensor, entropy: float, action_size: int) -> torch.Tensor:
     """Eq. (5). A step down it lowers α while π is more random than the target."""
     target = -action_size
     return log_alpha * (entropy - target)
@@ -189,7 +150,8 @@ class ReplayBuffer:
     """The newest `size` transitions, in an array for each part of a transition."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.added, self.arrays = size, 0, list[Array]()
+        self.size, self.added = size, 0
+        self.arrays: list[Array] = []
 
     def add(self, *transition: Any) -> None:
         if not self.arrays:  # the first transition shows the shapes
@@ -206,13 +168,15 @@ class ReplayBuffer:
 class Learner:
     """The actor, the critics, their target networks, α, and the update that trains them."""
 
-    def __init__(self, policy: Policy, config: Config) -> None:
+    def __init__(self, policy: "Policy", config: Config) -> None:
         self.config, self.log_alpha = config, policy.log_alpha
-        self.actor, self.critics = policy.network, policy.critics
+        self.actor, self.critics = policy.actor, policy.critics
         self.target_critics = deepcopy(self.critics)
-        adam = partial(torch.optim.Adam, fused=True)  # fused is just quicker
-        self.actor_optimizer = adam([*self.actor.parameters(), self.log_alpha], config.step_size)
-        self.critic_optimizer = adam(self.critics.parameters(), config.critic_step_size)
+        weights = [*self.actor.parameters(), self.log_alpha]
+        # fused gives the same result, faster.
+        self.actor_optimizer = torch.optim.Adam(weights, config.step_size, fused=True)
+        rate = config.critic_step_size
+        self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), rate, fused=True)
         self.log = {"critic_loss": np.nan, "entropy": np.nan}  # of the latest minibatch
 
     def update(self, batch: list[Array]) -> None:
@@ -223,8 +187,10 @@ class Learner:
             next_q = torch.stack([critic(next_obs, next_actions) for critic in self.target_critics])
             next_values = soft_value(next_q, next_log_probs, alpha)
             targets = td_target(rewards, terminated, next_values, self.config.gamma)
-        q = torch.stack([critic(obs, actions) for critic in self.critics])
-        critic_loss = nn.functional.mse_loss(q, targets.expand_as(q))
+        q1 = self.critics[0](obs, actions)
+        q2 = self.critics[1](obs, actions)
+        mse_loss = nn.functional.mse_loss
+        critic_loss = (mse_loss(q1, targets) + mse_loss(q2, targets)) / 2
         self.critic_optimizer.zero_grad()
         critic_loss.backward()
         self.critic_optimizer.step()
@@ -242,39 +208,27 @@ class Learner:
         self.log = {"critic_loss": critic_loss.item(), "entropy": entropy}
 
 
-def tensor(values: object) -> Tensor:
-    return torch.from_numpy(np.array(values, np.float32))
-
-
-def to_env(space: Any, action: Array) -> Array:
-    """Numbers from -1 to 1, stretched over a Box's range."""
-    require(np.isfinite(action).all(), "the environment returned NaN, or the weights diverged")
-    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
-    scaled = (1 - fraction) * space.low + fraction * space.high
-    scaled = scaled if space.dtype.kind == "f" else scaled.round()
-    return np.array(scaled.clip(space.low, space.high), space.dtype)
-
-
-def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[tuple[dict, Policy]]:
-    """`yield` hands a row of the log and the policy to the caller's loop, and then carries on."""
+def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
+    """After each iteration, `yield` hands the caller a row of the log and the policy."""
     torch.manual_seed(config.seed)
     torch.set_num_threads(1)  # more threads only slow such small networks down
     policy = make_policy(env, config, state)
-    rng, steps = np.random.default_rng([config.seed, policy.steps]), policy.steps
-    learner, replay, updates_due = Learner(policy, config), ReplayBuffer(config.buffer_size), 0.0
+    env = Guarded(env)
+    learner, replay = Learner(policy, config), ReplayBuffer(config.buffer_size)
+    rng = np.random.default_rng([config.seed, policy.steps])
+    steps, updates_due = policy.steps, 0.0
     while steps < config.steps:  # an iteration is one episode
-        obs = np.array(env.reset(seed=int(rng.integers(2**31)))[0])
-        rewards, terminated, truncated = [], False, False
+        obs, _ = env.reset(seed=int(rng.integers(2**31)))
+        rewards = []
+        terminated = truncated = False
         while not (terminated or truncated):
             with torch.no_grad():
                 action = learner.actor.sample(tensor(obs))[0].numpy()
             next_obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
-            rewards.append(np.array(reward).item())
-            check_finite(next_obs, rewards[-1])  # now, since the next update may draw this step
-            require(len(rewards) <= 100_000, ENDLESS)
-            replay.add(obs, action, rewards[-1], next_obs, terminated)
-            obs = np.array(next_obs)  # a copy, since an env may reuse its array
             steps += 1
+            rewards.append(reward)
+            replay.add(obs, action, reward, next_obs, terminated)
+            obs = next_obs
 
             if replay.added >= config.warmup:
                 updates_due += config.updates_per_step
@@ -282,14 +236,122 @@ def train(env: gym.Env, config: Config, state: dict | None = None) -> Iterator[t
                 learner.update(replay.sample(config.minibatch, rng))
                 updates_due -= 1
 
-        policy.steps, policy.episodes = steps, policy.episodes + 1
+        policy.steps = steps
+        policy.episodes += 1
         row = {"steps": steps, "episodes": policy.episodes, "train_return": sum(rewards)}
-        row |= learner.log | {"temperature": policy.log_alpha.exp().item()}
+        row.update(learner.log)
+        row["temperature"] = policy.log_alpha.exp().item()
         yield row, deepcopy(policy)  # a copy, which stays as it is from now on
 
 
-# The algorithm ends here. The checks follow.
-ENDLESS = "an episode does not end: add TimeLimit, or --env-kwargs '{\"max_episode_steps\": 1000}'"
+# The algorithm ends here. What follows fits it to any task, and saves what it learns.
+class Policy(nn.Module):
+    """What is saved. Calling it gives the action for one observation."""
+
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__()
+        self.space, self.steps, self.episodes = env.action_space, 0, 0
+        self.samples = config.eval_actions == "sampled"  # or else it plays tanh(μ)
+        self.rng = np.random.default_rng([int(config.seed), 0, 5])
+        self.network = Actor(env, config)
+        self.critics = nn.ModuleList(Critic(env, config) for _ in range(2))
+        self.log_alpha = nn.Parameter(tensor(config.temperature).log())  # so that α > 0
+
+    actor = property(lambda self: self.network)
+
+    def forward(self, obs: Array) -> int | Array:
+        return to_env(self.space, choose_action(self, obs))
+
+    def reset(self) -> None:
+        """Called as each episode starts. If you give the policy a memory, clear it here."""
+
+    def state(self) -> dict[str, Array]:
+        state = {name: x.numpy().copy() for name, x in self.state_dict().items()}
+        if self.samples:
+            state["samples"] = np.array(True)
+        return state | {"steps": np.array(self.steps), "episodes": np.array(self.episodes)}
+
+
+def make_policy(env: gym.Env, config: Config, state: dict | None = None) -> Policy:
+    """The policy that was saved as `state`, or else one that has learned nothing."""
+    check_spaces(env)
+    require(isinstance(env.action_space, Box), "this needs a Box of actions: for Discrete, use DQN")
+    if not state:
+        return Policy(env, config)
+    with torch.random.fork_rng([]):  # loading must not use up a seeded run's random numbers
+        policy = Policy(env, config)
+    saved = {name: torch.tensor(x) for name, x in state.items()}
+    policy.steps, policy.episodes = int(saved.pop("steps")), int(saved.pop("episodes"))
+    if saved.pop("samples", False) and config.eval_actions == "auto":
+        policy.samples = True
+    policy.load_state_dict(saved)
+    return policy
+
+
+@torch.no_grad()
+def choose_action(policy: Policy, obs: Array) -> Array:
+    """tanh(μ), or an action drawn from π with the policy's own random numbers."""
+    require(np.ndim(obs) == 1, "give the policy one observation at a time")
+    mean, log_std = policy.actor(tensor(obs))
+    if not policy.samples:
+        return mean.tanh().numpy()
+    action, _ = squashed_sample(mean, log_std, tensor(policy.rng.standard_normal(len(mean))))
+    return action.numpy()
+
+
+def challenge(env: gym.Env, config: Config, best: Policy, last: Policy) -> Policy:
+    """The end of a run's final match: a policy that samples wins only if it is clearly better."""
+    if config.eval_actions != "auto":
+        return best
+    greedy = deepcopy(best)
+    greedy.samples = False
+    samplers = [deepcopy(x) for x in {best.steps: best, last.steps: last}.values()]  # each once
+    for sampler in samplers:
+        sampler.samples = True
+    returns = match(env, [greedy, *samplers], starts(config, 4, 20))
+    gains = returns[:, 1:] - returns[:, :1]
+    margins = gains.mean(0) - 3 * gains.std(0, ddof=1) / len(gains) ** 0.5  # 3 standard errors
+    return samplers[margins.argmax()] if margins.max() > 0 else greedy
+
+
+def to_env(space: Any, action: Array) -> Array:
+    """Numbers from -1 to 1, stretched over a Box's range."""
+    require(np.isfinite(action).all(), "the weights diverged, or an observation is NaN")
+    fraction = (action.astype(float).reshape(space.shape) + 1) / 2
+    scaled = (1 - fraction) * space.low + fraction * space.high
+    if space.dtype.kind != "f":
+        scaled = scaled.round()
+    return np.array(scaled.clip(space.low, space.high), space.dtype)
+
+
+def tensor(values: object) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float32))
+
+
+class Guarded:
+    """The same task, with a stop at the faults that would spoil a run in silence."""
+
+    def __init__(self, env: Any, limit: float = 100_000) -> None:
+        self.env, self.limit = env, limit
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    unwrapped = property(lambda self: self.env.unwrapped)
+
+    def reset(self, **keywords: Any) -> tuple:
+        obs, info = self.env.reset(**keywords)
+        require(np.isfinite(obs).all(), "the environment returned NaN or infinity")
+        self.length = 0
+        return np.array(obs, float), info  # a copy, since an environment may reuse its array
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward = np.array(obs, float), np.array(reward).item()
+        finite = np.isfinite(obs).all() and abs(reward) < np.inf
+        require(finite, "the environment returned NaN or infinity")
+        self.length += 1
+        remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
+        require(self.length <= self.limit, f"an episode does not end: {remedy}")
+        return obs, reward, terminated, truncated, info
 
 
 def require(condition: object, message: str) -> None:
@@ -297,18 +359,23 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def check_settings(config: Any, positive: str, shares: str = "") -> None:
-    """A number may be negative only if its default is. The names in `shares` are at most 1."""
-    for field in fields(config):
-        name, value = field.name, getattr(config, field.name)
-        if get_origin(field.type) is Literal:
-            require(value in get_args(field.type), f"{name} must be one of {get_args(field.type)}")
-        elif field.type in (int, float) and 0 <= getattr(Config, name) < np.inf:
-            require(0 <= value < np.inf, f"{name} must be 0 or more, not {value}")
-    for name in f"steps eval_every eval_episodes {positive}".split():
-        require(getattr(config, name) > 0, f"{name} must be above 0")
-    for name in shares.split():
-        require(getattr(config, name) <= 1, f"{name} must be at most 1")
+def check_settings(config: Config) -> None:
+    sizes = "step_size critic_step_size tau temperature updates_per_step minibatch buffer_size"
+    check_ranges(config, f"{sizes} hidden", from_zero="warmup", up_to_one="gamma tau")
+    require(config.steps > config.warmup, "steps must be above warmup, or nothing is learned")
+    ways = ["auto", "greedy", "sampled"]
+    require(config.eval_actions in ways, f"eval_actions must be one of {ways}")
+
+
+def check_ranges(config: Config, above_zero: str, from_zero: str = "", up_to_one: str = "") -> None:
+    """Each text lists the names of some settings."""
+    settings = vars(config)
+    for name in f"steps eval_every eval_episodes {above_zero}".split():
+        require(0 < settings[name] < np.inf, f"{name} must be above 0")
+    for name in f"seed {from_zero}".split():
+        require(0 <= settings[name] < np.inf, f"{name} must be 0 or more")
+    for name in up_to_one.split():
+        require(0 <= settings[name] <= 1, f"{name} must be from 0 to 1")
     try:
         dict(**json.loads(config.env_kwargs))
     except (ValueError, TypeError):
@@ -326,13 +393,39 @@ def check_spaces(env: gym.Env) -> None:
     require(bounded or isinstance(acts, Discrete), f"{acts} is not a bounded Box: {advice}")
 
 
-def check_finite(*values: Any) -> None:
-    require(all(np.isfinite(x).all() for x in values), "the environment returned NaN or infinity")
+NAME = "sac"
+# The settings tuned for each task. They replace Config's defaults, and flags replace both.
+PRESETS: dict[str, dict] = {"Pendulum": dict(gamma=0.98)}
+
+# --- utils: begin ---
+import argparse
+import csv
+import hashlib
+import json
+import sys
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+FILE = Path(globals().get("__file__", NAME))  # a notebook has no __file__, and so no CODE
+TEXT = FILE.read_text("utf-8-sig", "replace") if FILE.is_file() else ""
+CODE = hashlib.sha256(TEXT.encode()).hexdigest()[:16] if TEXT else None
+
+
+def preset(env: str = Config.env, **overrides: Any) -> Config:
+    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
+    return Config(env, **PRESETS.get(task, {}) | overrides)
 
 
 def flatten(space: Any, obs: Any) -> np.ndarray:
     """Gymnasium's own would read a state of -1 as the last, and 0.5 in an integer Box as 0."""
-    if isinstance(space, Box):
+    if isinstance(space, gym.spaces.Box):
         return np.asarray(obs).reshape(space.low.size)
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
@@ -342,153 +435,185 @@ def flatten(space: Any, obs: Any) -> np.ndarray:
     return np.asarray(gym.spaces.flatten(space, obs), float)
 
 
-def hush() -> None:
-    """Drop two warnings about the v4 tasks, and keep MuJoCo's others out of MUJOCO_LOG.TXT."""
-    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")
-    with suppress(ImportError):
-        import_module("mujoco").set_mju_user_warning(warnings.warn)
-
-
-# --- utils: begin ---
-import argparse
-import csv
-import json
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
-
-import tyro
-from matplotlib.figure import Figure
-from tqdm import tqdm
-
-
-def preset(env: str = Config.env, **overrides: Any) -> Config:
-    task = env.split(":")[-1].split("/")[-1].split("-v")[0]  # whatever its version
-    return Config(env, **PRESETS.get(task, {}) | overrides)
-
-
 def make_env(config: Config) -> Any:
-    hush()
-    sys.path.append(".")  # where my_env:Mine-v0 finds my_env.py
+    warnings.filterwarnings("ignore", ".*(is out of date|settotalmass)")  # about the v4 tasks
+    with suppress(ImportError):
+        import_module("mujoco").set_mju_user_warning(warnings.warn)  # and not to MUJOCO_LOG.TXT
+    if config.env.startswith("."):
+        raise ImportError(f"{config.env} is a path: name a module, as in my_env:Mine-v0")
+    if ":" in config.env:
+        sys.path.insert(0, str(Path.cwd()))  # where my_env:Mine-v0 finds my_env.py
     env = gym.make(config.env, **{"disable_env_checker": True, **json.loads(config.env_kwargs)})
-    space, flat = env.observation_space, gym.spaces.flatten_space(env.observation_space)
+    space = env.observation_space
+    flat = gym.spaces.flatten_space(space)
     return gym.wrappers.TransformObservation(env, lambda obs: flatten(space, obs), flat)
 
 
-def evaluate(env: gym.Env, policy: Policy, seed: list[int], episodes: int) -> dict[str, Any]:
-    returns, lengths = np.zeros(episodes), np.zeros(episodes)
-    for i, start in enumerate(np.random.default_rng(seed).integers(2**31, size=episodes)):
-        obs, _ = env.reset(seed=int(start))
+def starts(config: Config, purpose: int, count: int) -> list[int]:
+    """Seeds for episodes. Purpose 1 evaluates, and 2 scores. Training uses neither."""
+    return np.random.default_rng([config.seed, 0, purpose]).integers(2**31, size=count).tolist()
+
+
+def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(evaluate, policy, seeds)
+    env, returns, lengths = Guarded(env), np.zeros(len(seeds)), np.zeros(len(seeds))
+    for i, seed in enumerate(seeds):
+        policy.reset()
+        obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = env.step(policy(obs))
-            returns[i] += np.array(reward).item()
-            lengths[i] += 1
-            require(lengths[i] <= 100_000, ENDLESS)
-    check_finite(returns)
-    own = globals().get("eval_columns", lambda *_: {})  # a script may add columns of its own
-    return {"eval_return": returns} | own(policy, returns, lengths)
+            returns[i] += reward
+        lengths[i] = env.length
+    if "eval_columns" in globals():  # a script may add columns of its own
+        return {"eval_return": returns} | eval_columns(policy, returns, lengths)  # type: ignore
+    return {"eval_return": returns}
 
 
-def start_folder(folder: Path, config: Config) -> Any:
-    """Write the settings and open the log. Mode "x" fails where another run has been first."""
-    names = {"script": NAME, "file": Path(globals().get("__file__", NAME)).stem}
-    text = json.dumps(names | vars(config) | {"out": None}, indent=2, default=np.generic.item)
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "config.json", "x") as file:
-        file.write(text.replace('"goal": Infinity', '"goal": 1e999'))  # JSON has no Infinity
-    return open(folder / "progress.csv", "x", buffering=1, encoding="utf-8", newline="")
+def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
+    """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    return np.array(
+        [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
+    )
 
 
-def best_policy(env: gym.Env, config: Config, checkpoint: dict) -> Policy:
-    best = {k[5:]: x for k, x in checkpoint.items() if k.startswith("best_") and k != "best_return"}
-    return make_policy(env, config, best)
+class StatCollector(list):
+    """A run's rows, in which each column is a named series. It saves them, and draws them."""
 
+    def __init__(self, config: Config) -> None:
+        self.folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
+        if (self.folder / "progress.csv").exists():
+            raise FileExistsError(f"{self.folder} already holds a run: choose another --out")
+        settings = {"script": NAME, "file": FILE.stem, "code": CODE} | vars(config) | {"out": None}
+        for name, x in settings.items():
+            is_plain = np.isscalar(x) or isinstance(x, tuple | list | dict | None)
+            require(is_plain, f"the setting {name} cannot be saved: use a number, text or a tuple")
+        self.settings = json.dumps(settings, indent=2, default=np.generic.item)
+        self.best: dict = {}  # the state with the highest evaluation
+        self.best_return = -np.inf
 
-def save(folder: Path, checkpoint: dict) -> None:
-    np.savez(folder / "draft.npz", format_version=2, **checkpoint)
-    (folder / "draft.npz").replace(folder / "checkpoint.npz")  # whole, or not at all
+    def start(self, columns: list[str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "config.json", "x") as file:  # "x" fails if a run has been first
+            file.write(self.settings.replace('"goal": Infinity', '"goal": 1e999'))  # valid JSON
+        self.file = open(self.folder / "progress.csv", "x", 1, "utf-8", newline="")  # noqa: SIM115
+        first = ["iteration", "steps", "episodes", "seconds", "train_return", "eval_return"]
+        self.log = csv.DictWriter(self.file, dict.fromkeys(first + columns))
+        self.log.writeheader()
+        tqdm.write(f"Writing to {self.folder}")
 
+    def add(self, row: dict, state: dict) -> None:
+        require(all(np.isfinite(x).all() for x in state.values()), "the weights diverged")
+        require(not any(name.startswith("best_") for name in state), "rename Policy's best_ field")
+        if not self:
+            self.start(list(row))
+        require(set(row) <= set(self.log.fieldnames), "give every column in the first row, as NaN")
+        row = {"iteration": len(self) + 1} | {name: x for name, x in row.items() if x == x}
+        self.log.writerow(row)  # where a value was NaN, its cell is empty
+        score, self.latest = row.get("eval_return", np.nan), state
+        if score >= self.best_return:
+            self.best, self.best_return = state, score
+        self.append(row)
+        if "eval_return" in row:
+            with suppress(PermissionError):  # a virus scanner may have it open: try next time
+                self.save()
 
-def plot(folder: Path, rows: list[dict]) -> None:
-    axes: Any = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
-    for name, style in {"train_return": "-", "eval_return": ".-"}.items():
-        known = [row for row in rows if name in row]
-        axes.plot([row["steps"] for row in known], [row[name] for row in known], style, label=name)
-    axes.legend()
-    axes.figure.savefig(folder / "curve.png")
-    globals().get("draw_pictures", lambda *_: None)(folder, rows)  # a script may add its own
+    def save(self) -> None:
+        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
+        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
+
+    def draw(self, axes: Any, name: str, against: str = "steps") -> None:
+        known = [row for row in self if name in row]
+        axes.plot([row[against] for row in known], [row[name] for row in known], ".-", label=name)
+
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self:
+            return
+        self.file.close()
+        self.save()
+        if error:
+            (self.folder / "error.txt").write_text(ascii(error))
+        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        self.draw(axes, "train_return")
+        self.draw(axes, "eval_return")
+        axes.legend().figure.savefig(self.folder / "curve.png")
+        if "draw_pictures" in globals():  # a script may add its own
+            draw_pictures(self.folder, self)  # type: ignore
 
 
 def run(config: Config) -> Path:
     """Train, and leave the settings, the log, the best policy and its score in a new folder."""
-    folder = Path(config.out or f"runs/{NAME}-{time.time_ns()}")
-    if (folder / "progress.csv").exists():
-        raise FileExistsError(f"{folder} already holds a run: choose another --out")
-    rows, checkpoint, due, start = list[dict](), dict[str, Any](), 0, time.monotonic()
+    stats, due, training, start = StatCollector(config), 0, np.nan, time.monotonic()
     with ExitStack() as stack:  # closes and saves on the way out, also after Ctrl-C or an error
-        count = 1 + getattr(config, "workers", 1)
-        eval_env, env, *more_envs = [stack.enter_context(make_env(config)) for _ in range(count)]
-        wrapped = env.has_wrapper_attr("update_running_mean")  # each copy would scale differently
-        require(not wrapped, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        eval_env = stack.enter_context(make_env(config))
+        drifts = eval_env.has_wrapper_attr("update_running_mean")  # each copy would in its own way
+        require(not drifts, "remove NormalizeObservation and NormalizeReward, or scores are wrong")
+        if "training_envs" in globals():  # a script may train on several
+            env, *more_envs = [stack.enter_context(x) for x in training_envs(config)]  # type: ignore
+        else:
+            env, more_envs = stack.enter_context(make_env(config)), []
+        stack.push(stats.close)
         bar = stack.enter_context(tqdm(total=config.steps, unit="step", disable=None, leave=False))
+        seeds = starts(config, 1, config.eval_episodes)
         for row, policy in train(env, config, *more_envs):
-            state = policy.state()
-            require(all(np.isfinite(x).all() for x in state.values()), "diverged: lower step_size")
-            require(not any(k.startswith("best_") for k in state), "rename Policy's best_ field")
-            if row["steps"] >= min(due, config.steps) and "eval_return" not in row:
-                results = evaluate(eval_env, policy, [config.seed, 0, 1], config.eval_episodes)
+            judges_itself = "eval_return" in row
+            if row["steps"] >= min(due, config.steps) and not judges_itself:
+                results = evaluate(eval_env, policy, seeds)
                 row = row | {name: np.mean(values) for name, values in results.items()}
             due = (row["steps"] // config.eval_every + 1) * config.eval_every
-            row = {"iteration": len(rows) + 1, "seconds": round(time.monotonic() - start, 3)} | row
-            if not rows:
-                common = "iteration steps episodes seconds train_return eval_return".split()
-                file = stack.enter_context(start_folder(folder, config))
-                log = csv.DictWriter(file, dict.fromkeys([*common, *row]))
-                log.writeheader()
-                stack.callback(plot, folder, rows)
-                stack.callback(save, folder, checkpoint)
-            require(set(row) <= set(log.fieldnames), "give every column in the first row, as NaN")
-            rows.append({name: x for name, x in row.items() if x == x})  # NaN leaves a cell empty
-            log.writerow(rows[-1])
-            checkpoint |= state
+            stats.add({"seconds": round(time.monotonic() - start, 3)} | row, policy.state())
             bar.update(row["steps"] - bar.n)
-            if (score := rows[-1].get("eval_return")) is not None:
-                if score >= checkpoint.get("best_return", -np.inf):
-                    checkpoint |= {f"best_{k}": x for k, x in (state | {"return": score}).items()}
-                save(folder, checkpoint)
-                status = f"{row['steps']:,} steps: evaluation {score:.2f}"
-                print(status, flush=True) if bar.disable else bar.set_postfix_str(status)
+            training = stats[-1].get("train_return", training)
+            if (score := stats[-1].get("eval_return")) is not None:
+                bar.write(
+                    f"{row['steps']:,} steps: training {training:.2f}, evaluation {score:.2f}"
+                )
                 if score >= config.goal:
                     break
-        best = best_policy(env, config, checkpoint)
-        returns = evaluate(eval_env, best, [config.seed, 0, 2], 20)["eval_return"]
+
+        # A task may change as it trains, so the rivals meet on the task as training has left it.
+        require(stats.best, "no row had a number for its eval_return")
+        last, best = [make_policy(eval_env, config, x) for x in [stats.latest, stats.best]]
+        if stats.best is not stats.latest and not judges_itself:
+            best = [last, best][match(env, [last, best], seeds).mean(0).argmax()]
+        if "challenge" in globals():  # a script may have more rivals
+            best = challenge(env, config, best, last)  # type: ignore
+        stats.best = best.state()
+        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
-    (folder / "score.json").write_text(json.dumps(result))
-    print("Score: {mean:.2f} ± {std:.2f} on {episodes} fresh episodes".format(**result))
-    print(f'Run folder: {folder}\nWatch it: python tools/watch.py "{folder}"')
-    return folder
+    (stats.folder / "score.json").write_text(json.dumps(result))
+    how = ", sampling its actions" if stats.best.get("samples") else ""
+    print(
+        f"Score: {returns.mean():.2f} ± {returns.std():.2f} on {len(returns)} fresh episodes{how}"
+    )
+    print(f'Run folder: {stats.folder}\nWatch it: python tools/watch.py "{stats.folder}"')
+    return stats.folder
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Any:
     """A run's best policy, from the environment's own observation to a valid action."""
-    checkpoint = dict(np.load(Path(run_dir, "checkpoint.npz")))
-    require(checkpoint["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
+    saved = dict(np.load(Path(run_dir, "checkpoint.npz")))
+    require(saved["format_version"] == 2, "an older format: convert it with tools/upgrade.py")
     settings = json.loads(Path(run_dir, "config.json").read_bytes())
     require(settings.pop("script") == NAME, f"{run_dir} is not a run of {NAME}")
-    config = Config(**{name: x for name, x in settings.items() if name != "file"})
+    config = Config(**{name: x for name, x in settings.items() if name not in ["file", "code"]})
     module = config.env.rpartition(":")[0].replace(".", "/")  # what gym.make would import
     homes = [x.resolve() for root in [".", *sys.path] for x in Path(root, module, "_").parents]
     require(not module or Path(run_dir).resolve() not in homes, "env imports from the run folder")
+    del saved["best_return"]
+    best = {name.removeprefix("best_"): x for name, x in saved.items() if name.startswith("best_")}
     with make_env(config) as env:
-        policy = best_policy(env, config, checkpoint)
-    return lambda obs: policy(env.observation(obs))
+        policy = make_policy(env, config, best)
+    act: Any = lambda obs: policy(env.observation(obs))  # noqa: E731
+    act.reset = policy.reset
+    return act
 
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a pipe's encoding may have no Greek
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     args = [] if "kernel_launcher" in sys.argv[0] else sys.argv[1:]  # a notebook has no flags
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--env", default=Config.env)  # the task chooses the other flags' defaults

@@ -1,5 +1,6 @@
 import ars_dqn
 import numpy as np
+import own_tasks
 import pytest
 import torch
 import toy_envs
@@ -57,9 +58,32 @@ def test_the_dqn_learns_from_a_teacher_that_never_does():
     config = ars_dqn.Config(steps=1000, step_size=0, gamma=0.3, critic_step_size=0.01, **SMALL)
     *_, (_, policy) = ars_dqn.train(env := toy_envs.Pick(), config)
     assert not policy.teacher.any()
-    assert ars_dqn.evaluate(env, policy, [0], 50)["eval_return"].mean() > 4
+    assert ars_dqn.evaluate(env, policy, list(range(50)))["eval_return"].mean() > 4
 
 
 def test_continuous_actions_are_refused():
     with pytest.raises(ValueError, match="needs Discrete actions"):
         next(ars_dqn.train(toy_envs.Follow(), ars_dqn.Config()))
+
+
+@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(times, plus):
+    *_, (_, policy) = ars_dqn.train(
+        own_tasks.Nudge(times=times, plus=plus), ars_dqn.Config(steps=3000)
+    )
+    assert ars_dqn.evaluate(own_tasks.Nudge(), policy, list(range(10)))["eval_return"].mean() > 17
+    middle, edge = policy.network(torch.tensor([[0.0], [1.0]])).amax(1)
+    assert 0.5 < (middle - edge) / times < 5  # the way back from an edge costs 1.5
+
+
+def test_decay_spares_the_mean_value_and_shrinks_as_much_however_q_is_sized():
+    config = ars_dqn.Config(gamma=0.0)
+    learner = ars_dqn.Learner(ars_dqn.make_policy(toy_envs.Offset(), config), config)
+    ones, rewards = np.ones((2, 1), np.float32), np.float32([-900, -1100])
+    ars_dqn.size_critic(learner, [ones, 0 * rewards, rewards, ones, 0 * rewards])
+    close(
+        [x(torch.ones(1))[0].item() for x in [learner.critic, learner.target_critic]], [-1000] * 2
+    )
+    groups = learner.optimizer.param_groups
+    close([group["lr"] for group in groups], [0.001, 0.1, 0.1])
+    close([group["lr"] * group["weight_decay"] for group in groups], [0.0005, 0.0005, 0])

@@ -1,5 +1,10 @@
+import os
+import time
+from contextlib import ExitStack
+
 import async_reinforce
 import numpy as np
+import own_tasks
 import pytest
 import torch
 import toy_envs
@@ -42,29 +47,88 @@ def test_the_baseline_bootstraps_through_time_outs(terminates, value):
 def test_each_episode_starts_from_the_last_update_and_each_network_has_its_step(monkeypatch):
     steps = spy(monkeypatch, async_reinforce, "rmsprop_step")
     plays = spy(monkeypatch, async_reinforce, "rollout")
+    monkeypatch.setattr(async_reinforce, "level_and_spread", lambda *_: (0, 3))
     options = dict(batch_episodes=2, step_size=0.1, critic_step_size=0.2)
     ((row, _),) = iterate(async_reinforce, "Follow-v0", 1, **options)
-    assert [step.step_size for step in steps] == ([0.1] * 7 + [0.2] * 6) * 2
+    close([step.step_size for step in steps], ([0.1] * 7 + [0.2 / 5] * 4 + [0.2 * 3] * 2) * 2)
     close(steps[0].mean_square, [1])
-    close(plays[1].actor.log_std, steps[13].theta)  # as the first episode left it
-    assert steps[13].theta != steps[0].theta and (row["steps"], row["episodes"]) == (10, 2)
+    close(plays[3].actor.log_std, steps[13].theta)  # as the first episode left it
+    assert steps[13].theta != steps[0].theta and (row["steps"], row["episodes"]) == (20, 4)
 
 
 @pytest.mark.parametrize("pool", ["thread", "process"])
-def test_workers_build_on_each_others_updates(pool):
-    # The critic is far below this reward, so every update raises its last bias by a known amount.
-    env = toy_envs.Toy(reward=lambda action: 1000.0)
-    config = async_reinforce.Config(pool=pool, steps=40, hidden=4, critic_step_size=0.001)
-    *_, (_, alone) = async_reinforce.train(env, config)
-    *_, (row, shared) = async_reinforce.train(env, config, toy_envs.Toy(reward=env.reward))
-    assert row["episodes"] == 40
-    # Half of the updates would give about 0.7 of it. A race may lose a few.
-    close(shared.critic[0][4].bias / alone.critic[0][4].bias, [1], 0.15)
+def test_a_worker_sees_anothers_update_in_the_middle_of_its_job(pool, tmp_path):
+    config = async_reinforce.Config("toy_envs:Follow-v0", pool=pool, hidden=4)
+    policy = async_reinforce.make_policy(toy_envs.Follow(), config)
+    step_sizes = {name: 0.1 for name, _ in policy.named_parameters()}
+    async_reinforce.share_weights(policy, tmp_path)
+    learn, open_shared = async_reinforce.learn, async_reinforce.open_shared
+
+    def wait_for(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline, "the other worker's write never arrived"
+            time.sleep(0.01)
+
+    def job(env, watches):
+        log_std = open_shared(policy, tmp_path)["network.log_std"][0]  # opened only once
+        if watches:
+            start = log_std.item()
+            (tmp_path / "watching").touch()
+            wait_for(lambda: log_std.item() != start)
+        else:
+            wait_for((tmp_path / "watching").exists)
+            learn(env, policy, tmp_path, [0], step_sizes, 0.9)
+        return os.getpid(), log_std.item(), torch.get_num_threads()
+
+    with ExitStack() as stack:
+        made = [stack.enter_context(env) for env in async_reinforce.training_envs(config)]
+        envs = [async_reinforce.Guarded(env) for env in made]
+        watcher, learner = async_reinforce.in_parallel(job, envs, [(True,), (False,)])
+    assert len({os.getpid(), watcher[0], learner[0]}) == (3 if pool == "process" else 1)
+    assert watcher[1] == learner[1] != policy.actor.log_std.item() and learner[2] == 1
+    async_reinforce.pull(policy, open_shared(policy, tmp_path))
+    assert policy.actor.log_std.item() == learner[1]
+
+
+def test_processes_build_on_each_others_updates(monkeypatch, no_pictures):
+    # Left unsized, the critic is far below the returns, so each update adds much the same to it.
+    def unsized(policy, *_):
+        return {name: 0.001 for name, _ in policy.named_parameters()}
+
+    monkeypatch.setattr(async_reinforce, "size_critic", unsized)
+    biases = []
+    for workers in [1, 2]:  # 40 updates either way, after 5 episodes for each worker
+        task = dict(env="own_tasks:Puck-v0", env_kwargs='{"length": 1, "plus": 1000}')
+        config = async_reinforce.Config(**task, steps=40 + 5 * workers, workers=workers, hidden=4)
+        biases.append(np.load(async_reinforce.run(config) / "checkpoint.npz")["critic.0.4.bias"])
+    close(biases[1] / biases[0], [1], 0.15)  # half of the updates would give about 0.7
+
+
+@pytest.mark.parametrize(("terminates", "value"), [(False, -100), (True, -10)])
+def test_the_critic_starts_at_the_tasks_mean_value(terminates, value):
+    env = toy_envs.Toy(terminates=terminates, length=1 if terminates else 5, reward=lambda _: -10)
+    config = async_reinforce.Config(gamma=0.9)
+    policy = async_reinforce.make_policy(env, config)
+    async_reinforce.size_critic(policy, [async_reinforce.rollout(env, policy.actor, 0)], config)
+    close(policy.critic(torch.ones(1, 1)), [value], 1e-3)
+
+
+@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
+def test_it_learns_and_its_critic_does_not_saturate_whatever_the_rewards(times, plus):
+    config = async_reinforce.Config(steps=5000)
+    *_, (_, policy) = async_reinforce.train(own_tasks.Puck(times=times, plus=plus), config)
+    returns = async_reinforce.evaluate(own_tasks.Puck(), policy, list(range(10)))["eval_return"]
+    assert returns.mean() > 16  # standing still scores about 10
+    last_tanh = policy.critic[0][:4](torch.linspace(-1, 1, 21)[:, None])
+    assert (last_tanh.abs() > 0.99).float().mean() < 0.2
 
 
 def test_it_learns():
     _, policy = iterate(async_reinforce, "Pick-v0", 30, gamma=0.3, step_size=0.01, hidden=8)[-1]
-    assert async_reinforce.evaluate(toy_envs.Pick(), policy, [0], 50)["eval_return"].mean() > 4
+    assert (
+        async_reinforce.evaluate(toy_envs.Pick(), policy, list(range(50)))["eval_return"].mean() > 4
+    )
 
 
 def test_divergence_is_not_blamed_on_the_environment():

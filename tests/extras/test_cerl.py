@@ -2,6 +2,7 @@ from copy import deepcopy
 
 import cerl
 import numpy as np
+import own_tasks
 import pytest
 import torch
 import toy_envs
@@ -44,7 +45,7 @@ def test_each_learner_is_erls_with_its_own_discount(kind):
 @pytest.mark.parametrize("terminated", [False, True])
 def test_the_buffer_has_a_sum_and_a_discount_for_each_gamma(terminated):
     config, replay = cerl.Config(gammas=(0, 0.5), n_step=2), cerl.ReplayBuffer(3)
-    assert cerl.store(([0, 1, 2, 3], [7, 8, 9], [1.0, 2, 4], terminated), replay, config) == 7
+    cerl.store(cerl.Episode([0, 1, 2, 3], [7, 8, 9], [1.0, 2, 4], terminated), replay, config)
     obs, actions, totals, next_obs, done, discounts = replay.arrays
     close([obs, actions, next_obs], [[0, 1, 2], [7, 8, 9], [2, 3, 3]])
     close(totals, [[1, 2], [2, 4], [4, 4]])
@@ -90,7 +91,7 @@ def test_each_round_feeds_the_bandit_and_all_the_learners(monkeypatch):
     assert len({play.seed for play in plays}) == 1 and len({x.noise_seed for x in plays}) == 22
     assert [lesson.new_steps for lesson in lessons] == [70] * 4 + [20] * 8
     assert [draw.visits.sum() for draw in draws] == [0, 4, 8]
-    returns = np.array([sum(play.result[2]) for play in plays])
+    returns = np.array([sum(play.result.rewards) for play in plays])
     slots = np.concatenate([draw.result for draw in draws])
     close(draws[1].values, returns[10:14])
     assert all(play.actor is lessons[i].self.actor for play, i in zip(plays[10:], slots))
@@ -163,3 +164,30 @@ def test_a_bad_setting_is_named(options):
 def test_a_run_draws_its_allocation():
     folder = cerl.run(cerl.Config("Follow-v0", steps=100, device="cpu:0", **SMALL))
     assert len(read_log(folder)) == 2 and (folder / "allocation.png").exists()
+
+
+@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(times, plus):
+    config = cerl.Config(steps=1100, warmup=400, gammas=(0.99,), updates_per_step=0.6)
+    *_, (_, last) = cerl.train(own_tasks.Puck(times=times, plus=plus), config)
+    last.network = last.actors[0]
+    assert cerl.evaluate(own_tasks.Puck(), last, list(range(10)))["eval_return"].mean() > 16
+    obs = torch.tensor([[0.0], [1.0]])
+    middle, edge = last.critics[0][0](obs, last.network(obs))
+    assert 0.5 < (middle - edge) / times < 5  # the way back from an edge costs 1.5
+
+
+def test_each_critic_starts_at_the_mean_value_under_its_own_discount():
+    config = cerl.Config(gammas=(0.5, 0.99), warmup=1, updates_per_step=1e-9)
+    _, policy = next(cerl.train(toy_envs.Toy(terminates=False, reward=lambda _: -10), config))
+    q = [critics[0](torch.ones(1, 1), torch.zeros(1, 1)).item() for critics in policy.critics]
+    close(np.divide(q, [-20, -1000]), [1, 1], 0.03)
+
+
+@pytest.mark.parametrize("winner", range(4))
+def test_any_learner_can_beat_the_champion(winner):
+    env, config = toy_envs.Toy(reward=lambda action: float(action[0])), cerl.Config(hidden=8)
+    last = cerl.make_policy(env, config)
+    last.actors[winner].network[-1].bias.data[:] = 9
+    saved = cerl.challenge(env, config, last, last)
+    assert weights(saved.network).equal(weights(last.actors[winner]))

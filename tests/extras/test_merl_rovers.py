@@ -1,4 +1,5 @@
 import math
+from copy import deepcopy
 
 import merl_rovers as merl
 import numpy as np
@@ -99,7 +100,7 @@ def test_many_worlds_at_once_play_as_the_gymnasium_task_does():
     teams = list(policy.population[:2])
     rewards, (obs, _, _, next_obs, _) = merl.rollouts(env, teams, np.tile(seeds, (2, 1)), NO_NOISE)
     for policy.network, expected in zip(teams, rewards):
-        close(merl.evaluate(env, policy, [5], 3)["eval_return"], expected)
+        close(merl.evaluate(env, policy, seeds.tolist())["eval_return"], expected)
     assert np.ptp(rewards) and (obs[6:] == next_obs[:-6]).all()
 
 
@@ -151,7 +152,7 @@ def test_what_each_mode_plays_and_learns(mode, monkeypatch):
     evolves, play = mode in ("merl", "ea"), plays[0]
     assert row["steps"] == 50 * row["episodes"] == (300 if mode == "ea" else 400)
     assert play.team_weight == (10 if mode == "matd3" else 0)
-    assert [x.joint for x in samples] == ([] if mode == "ea" else [mode == "matd3"] * 4)
+    assert [x.joint for x in samples] == ([] if mode == "ea" else [mode == "matd3"] * 5)
     assert weights(after.population[-1]).equal(weights(after.actor)) == (mode == "merl")
     assert weights(after.actor).equal(weights(before.actor)) == (mode == "ea")
     assert weights(after.population).equal(weights(before.population)) != evolves
@@ -188,3 +189,30 @@ def test_the_actualizer_learns_the_team_reward_and_the_team_climbs_it():
 def test_a_limit_that_would_cut_off_the_teams_pay_is_refused():
     with pytest.raises(ValueError, match="paid after 50 steps"):
         start(env_kwargs='{"max_episode_steps": 20}')
+
+
+@pytest.mark.parametrize("last_is_better", [False, True])
+def test_the_best_team_must_still_beat_the_last(last_is_better):
+    config, env, moving = start(coupling=1, points=9, eval_episodes=20)
+    still = deepcopy(moving)
+    for team, speed in [(moving, 0.3), (still, 0)]:
+        torch.nn.init.zeros_(team.network.network[-1].weight)
+        torch.nn.init.constant_(team.network.network[-1].bias, speed)
+    best, last = (still, moving) if last_is_better else (moving, still)
+    assert merl.challenge(env, config, best, last) is moving
+
+
+@pytest.mark.parametrize("mode", ["rl", "matd3"])
+def test_the_critics_start_at_the_mean_value_and_only_their_outputs_learn_faster(mode):
+    config, _, policy = start(mode=mode, actualize=True, gamma=0.9)
+    rng, replay = np.random.default_rng(0), merl.RoverBuffers(500)
+    obs, actions = np.zeros((500, 4, 16)), np.zeros((500, 4, 2))
+    rewards = rng.normal(-100, 20, (500, 4))
+    replay.add([obs, actions, rewards, obs, rewards])
+    learner = merl.Learner(policy, config)
+    learner.learn(replay, 0, rng)
+    for critic in [*learner.critics, *learner.target_critics]:
+        close(critic(merl.tensor(obs[:1]), merl.tensor(actions[:1])), [[-1000] * 4], 20)
+    hidden, outputs = learner.critic_optimizer.param_groups
+    close([hidden["lr"], outputs["lr"]], [0.001, 0.02], 0.001)
+    assert set(policy.actualizer.parameters()) < set(hidden["params"])

@@ -1,9 +1,11 @@
 import numpy as np
+import own_tasks
 import ppo_lbfgs
 import pytest
 import torch
 import toy_envs
-from helpers import close, iterate, spy
+from helpers import close, iterate, read_log, spy
+from quick import quick
 from torch.distributions import Categorical, Independent, Normal
 
 
@@ -81,4 +83,24 @@ def test_workers_do_not_change_the_run():
 
 def test_it_learns():
     _, policy = iterate(ppo_lbfgs, "Pick-v0", 10, gamma=0.3, lbfgs_steps=5)[-1]
-    assert ppo_lbfgs.evaluate(toy_envs.Pick(), policy, [0], 50)["eval_return"].mean() > 4
+    assert ppo_lbfgs.evaluate(toy_envs.Pick(), policy, list(range(50)))["eval_return"].mean() > 4
+
+
+@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(times, plus):
+    config = ppo_lbfgs.Config(steps=2500)
+    *_, (_, policy) = ppo_lbfgs.train(own_tasks.Puck(times=times, plus=plus), config)
+    assert ppo_lbfgs.evaluate(own_tasks.Puck(), policy, list(range(10)))["eval_return"].mean() > 17
+
+
+def test_a_sampling_policy_wins_and_scores_alike_on_threads_and_in_processes(no_pictures):
+    config = dict(env="own_tasks:Switched-v0", workers=2)
+    one, two = [ppo_lbfgs.run(quick(ppo_lbfgs, pool=x, **config)) for x in ["thread", "process"]]
+    assert np.load(two / "checkpoint.npz")["best_samples"] and read_log(one) == read_log(two)
+    assert (one / "score.json").read_text() == (two / "score.json").read_text()
+
+
+def test_a_worker_process_keeps_torch_to_one_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    with ppo_lbfgs.Remote(quick(ppo_lbfgs, pool="process")) as env:
+        assert env.remotely(lambda _: torch.get_num_threads()) == 1

@@ -80,3 +80,28 @@ def test_it_finds_the_best_action_and_the_entropy_meets_its_target():
     rows, policies = zip(*iterate(sac, "Lopsided-v0", 200, **options))
     close(np.mean([row["entropy"] for row in rows[-40:]]), -2, 0.4)
     close((policies[-1](np.ones(1)) - [720, 0]) / [450, 2], [0, 0], 0.2)
+
+
+def test_a_sampling_policy_draws_from_pi_and_leaves_trainings_random_numbers_alone():
+    config = sac.Config(hidden=8, eval_actions="sampled")
+    policy = sac.make_policy(toy_envs.Follow(), config)
+    torch.nn.init.zeros_(policy.actor.network[4].weight)
+    policy.actor.network[4].bias.data[:] = torch.tensor([0.3, np.log(0.5)])
+    before = torch.get_rng_state()
+    u = np.arctanh([policy(np.ones(1)) for _ in range(1000)])
+    close([u.mean(), u.std()], [0.3, 0.5], 0.05)
+    assert torch.get_rng_state().equal(before)
+    for way, samples in [("auto", True), ("greedy", False)]:
+        config.eval_actions = way
+        loaded = sac.make_policy(toy_envs.Follow(), config, policy.state())
+        assert (loaded(np.ones(1)) != pytest.approx(np.tanh(0.3))) == loaded.samples == samples
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_saved_policy_samples_only_where_that_is_better(sign):
+    env = toy_envs.Toy(length=5, reward=lambda action: sign * abs(float(action[0])))
+    config = sac.Config(hidden=8)
+    policy = sac.make_policy(env, config)
+    torch.nn.init.zeros_(policy.actor.network[4].weight)
+    torch.nn.init.zeros_(policy.actor.network[4].bias)
+    assert sac.challenge(env, config, policy, policy).samples == (sign == 1)
