@@ -50,28 +50,35 @@ def clipping(path: Path) -> None:
         axes.axvspan(0.8, 1.2, color="0.92", label="1 ± ε")
         axes.plot(ratios, sign * ratios, "--", color=ORANGE, label="ρA, unclipped")
         axes.plot(ratios, objective, color=BLUE, lw=2.5, label="clipped objective")
-        axes.plot(1, sign, "ko", label="before the first step")
+        axes.plot(1, sign, "ko", label="before the first update")
         axes.set(title=f"A {action} action, A = {sign:+.0f}".replace("-", "−"), ylabel="objective")
         axes.set_xlabel("ratio ρ = π(a|s) / π_old(a|s)")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path)
 
 
+def first_advantages(error: float, lam: float, rng: np.random.Generator) -> np.ndarray:
+    """A_0 in 4,000 episodes whose true values are 0. After step 0, the critic predicts `error`."""
+    rewards = ppo.tensor(rng.normal(0, 0.6, (40, 4000)))  # a column for each episode
+    values, next_values = torch.full_like(rewards, error), torch.full_like(rewards, error)
+    values[0] = 0
+    terminated, truncated = torch.zeros_like(rewards), torch.zeros_like(rewards)
+    terminated[-1] = 1
+    return ppo.gae(rewards, values, next_values, terminated, truncated, 0.9, lam)[0].numpy()
+
+
 def bias_and_variance(path: Path) -> None:
-    """40 rewards that are noise of mean 0, so each true value is 0. The critic is off by 2."""
-    episodes = ppo.tensor(np.random.default_rng(100).normal(0, 0.8, (4000, 40)))
-    values, ends = torch.full_like(episodes, 2), torch.zeros_like(episodes)
-    next_values, lams = values.clone(), np.linspace(0, 1, 41)
-    values[:, 0], ends[:, -1] = 0, 1  # V of the first state is only a baseline, and adds no bias
-    rewards, values, next_values, ends = map(torch.ravel, [episodes, values, next_values, ends])
-    firsts = [
-        ppo.gae(rewards, values, next_values, ends, 0 * ends, 0.9, x)[::40].numpy() for x in lams
-    ]
-    bias, variance = np.mean(firsts, axis=1), np.var(firsts, axis=1)
+    """Left and right are equally good. An error that both shared could not bias a gradient."""
+    lams, gaps = np.linspace(0, 1, 41), []
+    for lam in lams:
+        rng = np.random.default_rng(100)
+        left, right = first_advantages(2, lam, rng), first_advantages(0, lam, rng)
+        gaps.append(left - right)
+    bias, variance = np.mean(gaps, axis=1), np.var(gaps, axis=1)
     figure, (axes,) = panels(1, 1, (6.4, 3.6))
     axes.plot(lams, bias**2, "--", color=ORANGE, lw=2, label="bias², from the critic's error")
     axes.plot(lams, variance, ":", color="k", lw=2, label="variance, from the rewards' noise")
     axes.plot(lams, bias**2 + variance, color=BLUE, lw=2, label="their sum")
-    axes.set(xlabel="λ, with γ = 0.9", ylabel="squared error of the first advantage")
+    axes.set(xlabel="λ, with γ = 0.9", ylabel="squared error of A(left) − A(right)")
     axes.legend(loc=(0.02, 0.3))
     figure.savefig(path)
