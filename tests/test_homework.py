@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import replace
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import toy_envs
-from helpers import PATHS, ROOT, close, python, read_log, snippet, source
+from helpers import PATHS, ROOT, close, edited, python, read_log, snippet, source, spy
 from quick import last_policy, quick, task_for
 
 import ars
@@ -82,8 +82,9 @@ def test_each_command_of_the_table_runs(tensorflow, monkeypatch):
         program, *flags = shlex.split(command)
         name = Path(program).stem
         if name in PATHS or name == "sweep":
-            flags += ["--steps=300", "--eval-episodes=1"] + ["--seeds=1"] * (name == "sweep")
-            flags += ["--warmup=250"] * (name in ("sweep", "ddpg_quadcopter"))
+            flags += ["--steps=30", "--eval-episodes=1"] + ["--seeds=1"] * (name == "sweep")
+            flags += ["--warmup=25"] * (name in ("sweep", "ddpg_quadcopter"))
+            flags += ['--env-kwargs={"max_episode_steps": 5}'] * (not tensorflow)
             flags += ["--population=5", "--elites=1"] * (name == "cem")
         if name == "watch":  # it imports a script afresh, and this one draws quickly
             monkeypatch.setattr("runfolder.saved.import_file", lambda path: sys.modules[path.stem])
@@ -110,6 +111,33 @@ def test_a_whole_file_runs_in_jupyter_pasted_and_through_run():
     assert len(list(Path("runs").glob("*/curve.png"))) == 1
 
 
+@pytest.mark.parametrize(
+    ("old", "installs"),
+    [({}, []), ({"gymnasium": "0.29.1", "tyro": None}, ["gymnasium>=1.2,<2", "tyro>=1,<2"])],
+)
+def test_the_notebook_installs_what_is_missing_or_too_old(old, installs, monkeypatch):
+    version, commands = metadata.version, []
+
+    def pretend(name):
+        if old.get(name, "") is None:
+            raise metadata.PackageNotFoundError(name)
+        return old.get(name) or version(name)
+
+    monkeypatch.setattr(metadata, "version", pretend)
+    monkeypatch.setattr("subprocess.run", lambda command, check: commands.append(command))
+    cell = json.loads((ROOT / "docs/notebook.ipynb").read_bytes())["cells"][1]
+    names = {}
+    if installs:  # this process has the old Gymnasium loaded, as a notebook's may
+        with pytest.raises(RuntimeError, match="Restart the notebook"):
+            exec("".join(cell["source"]), names)
+    else:
+        exec("".join(cell["source"]), names)
+    assert [word for command in commands for word in command[4:]] == installs
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    for name, versions in names["NEEDED"].items():
+        assert re.search(rf'"{name}(\[.*\])?{versions}"', project), name
+
+
 def test_the_recipes_run(capsys):
     pytest.importorskip("imageio_ffmpeg")
     names = {}
@@ -126,6 +154,89 @@ def test_the_recipes_run(capsys):
     for state in [1, 4]:
         with pytest.raises(AssertionError, match=f"{state} is not in Discrete"):
             names["Checked"](toy_envs.Table(obs=lambda state=state: state)).reset()
+
+
+@pytest.mark.parametrize("kind", ["Sync", "Async"])
+def test_a_vector_environments_parts_are_trained_on(kind):
+    recipe = snippet("homework.md", "envs.unwrapped.envs").replace("20_000", "1, batch_steps=8")
+    if kind == "Async":
+        page = (ROOT / "docs/homework.md").read_text(encoding="utf-8")
+        again = re.search(r"`(\[make\(\).*?)`", page)[1]
+        recipe = recipe.replace("envs.unwrapped.envs", again).replace("SyncV", "AsyncV")
+    exec(recipe, names := {})
+    names["envs"].close()
+    parts = [names["first"], *names["others"]]
+    assert [env.get_wrapper_attr("_elapsed_steps") for env in parts] == [2] * 4
+
+
+def test_a_skeletons_own_loop_uses_gae_and_the_losses_rightly(monkeypatch):
+    torch, ppo = import_module("torch"), import_module("ppo")
+    estimates = spy(monkeypatch, ppo, "gae")
+    exec(snippet("homework.md", "def collect"), names := {})
+    makers = [lambda: toy_envs.Ramp(), lambda: toy_envs.Ramp(length=2, terminates=False)]
+    envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+    torch.manual_seed(0)
+    actor = ppo.Actor(envs.envs[0], ppo.Config(noise=0.1))
+    critic = torch.nn.Linear(1, 1)  # gives (..., 1), as a skeleton's does
+    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], 3e-4)
+    obs, _ = envs.reset(seed=0)
+    for first in [0, 25]:  # the second batch carries on
+        batch, obs = names["collect"](envs, obs, actor, 25)
+        index = (first + np.arange(25)[:, None]) % [3, 2]
+        close([batch[0][..., 0], batch[3][..., 0]], [index, index + 1])
+        close(batch[2], index + 1 + batch[1][..., 0].numpy(), 1e-5)
+        weight, bias = critic.weight.item(), critic.bias.item()
+        before = actor(batch[0]).log_prob(batch[1]).detach()
+        names["update"](batch, actor, critic, optimizer)
+        used = estimates[-1]
+        close([used.values, used.next_values], weight * np.array([index, index + 1]) + bias, 1e-5)
+        close([used.terminated, used.truncated], [index == [2, -1], index == [-1, 1]])
+        ratios = (actor(batch[0]).log_prob(batch[1]) - before).exp().detach().numpy()
+        assert ((ratios - 1) * used.result).mean() > 0 and critic.bias.item() > bias
+
+
+def a2c_edits():
+    """Each part of the recipe's diff, as the old text and the new."""
+    edits = []
+    for part in re.split(r"(?m)^@@.*\n", snippet("homework.md", "def n_step_returns"))[1:]:
+        lines = part.splitlines(keepends=True)
+        old, new = ("".join(x[1:] for x in lines if x[0] != sign) for sign in "+-")
+        assert source("reinforce").count(old) == 1, old
+        edits.append((old, new))
+    return edits
+
+
+@pytest.mark.parametrize("n", [1, 2, 100])
+def test_actor_critic_trains_both_networks_on_n_step_returns(n, monkeypatch):
+    """An n-step return is also V plus the next n TD errors, discounted."""
+    script = edited("reinforce", *a2c_edits())
+    names = ["rollout", "reinforce_loss", "value_loss"]
+    plays, losses, fits = (spy(monkeypatch, script, name) for name in names)
+    options = dict(baseline="learned", batch_episodes=1, gamma=0.5, critic_epochs=1)
+    list(script.train(toy_envs.Ramp(length=5), script.Config(n_step=n, episodes=2, **options)))
+    assert len(plays) == 2
+    for play, loss, fit in zip(plays, losses, fits[::2]):  # the other calls are for the log
+        values = np.append(loss.baselines, 0)
+        deltas = play.result.rewards + 0.5 * values[1:] - values[:-1]
+        sums = [np.polyval(deltas[t : t + n][::-1], 0.5) for t in range(5)]
+        close([loss.returns, fit.targets], [values[:-1] + sums] * 2, 1e-5)
+
+
+def test_the_actor_critic_commands_learn_and_end_in_the_figure(monkeypatch):
+    sweep, compare = snippet("homework.md", "a2c.png").splitlines()
+    passed_on = sweep.split("my_a2c.py")[1].split("--grid")[0]  # to each of the sweep's runs
+    smaller = "--n-step 2 --episodes 200 --hidden 8 --step-size 0.01 --critic-epochs 1"
+    flags = shlex.split(f"{passed_on} {smaller}".replace("CartPole-v0", "toy_envs:Pick-v0"))
+    folder = Path("runs/a2c/one")
+    monkeypatch.setattr(sys, "argv", ["my_a2c.py", *flags, "--out", str(folder)])
+    edited("reinforce", *a2c_edits()).main()
+    log = read_log(folder)
+    tests = {row["episodes"]: float(row["eval_return"]) for row in log if row["eval_return"]}
+    assert len(log) == 200 and list(tests) == ["100", "200"] and tests["200"] > 3  # guessing is 0
+    assert "samples" in np.load(folder / "checkpoint.npz")
+    monkeypatch.setattr(sys, "argv", shlex.split(compare)[1:])
+    import_module("compare").main()
+    assert Path("a2c.png").stat().st_size
 
 
 def test_a_second_environment_can_share_the_firsts_statistics():

@@ -99,10 +99,10 @@ def test_each_experiment_has_an_answer_and_its_command_starts(name):
 @each_lesson
 def test_the_algorithm_is_numbered_steps_that_each_quote_the_script(name):
     section = page(name).split("\n## The algorithm\n")[1].split("\n## ")[0]
-    steps = re.split(r"(?m)^\d+\. ", section)[1:]
+    steps = re.split(r"(?m)^\d+\. ", re.sub(r"\$`.+?`\$", "", section))[1:]  # without formulas
     code = source(name).partition("# --- utils: begin")[0]
     loop = code[code.index("\ndef train(") :].split("\n\n\n")[0]
-    quotes = [re.findall(r"(?<![$`])`([^`\n]+)`(?![$`])", step) for step in steps]
+    quotes = [re.findall(r"(?<!`)`([^`\n]+)`(?!`)", step) for step in steps]
     assert len(steps) >= 4
     for step, its_quotes in zip(steps, quotes):
         assert any(len(x) > 10 and x in loop for x in its_quotes), step
