@@ -284,7 +284,7 @@ class Learner:
         self.actor = policy.actors[index]
         self.critics: Any = policy.critics[index]
         self.target_actor = deepcopy(self.actor).to(config.device)
-        self.target_critics = deepcopy(self.critics).to(config.device)
+        self.target_critics: Any = deepcopy(self.critics).to(config.device)
         rate = config.step_size  # fused gives the same result, faster
         self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), rate, fused=True)
         self.critic_optimizer = critic_adam(self.critics, config.critic_step_size)
@@ -330,7 +330,7 @@ class Learner:
         """Make the updates that the newly played steps have earned."""
         networks = nn.ModuleList([self.actor, self.critics]).to(self.config.device)
         if not self.learning and replay.added >= self.config.warmup:
-            size_critic(self, replay.sample(1000, rng))  # to this task's returns
+            size_critic(self, replay.sample(1000, rng))  # start Q near this task's returns
             self.learning = True
         if self.learning:
             self.updates_due += self.config.updates_per_step * new_steps
@@ -946,8 +946,9 @@ class StatCollector(list):
                 self.save()
 
     def save(self) -> None:
-        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
-        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        arrays: dict = self.latest | {"format_version": 2, "best_return": self.best_return}
+        arrays |= {f"best_{name}": x for name, x in self.best.items()}
+        np.savez(self.folder / "draft.npz", **arrays)
         (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
 
     def draw(self, axes: Any, name: str, against: str = "steps") -> None:
@@ -961,10 +962,12 @@ class StatCollector(list):
         self.save()
         if error:
             (self.folder / "error.txt").write_text(ascii(error))
-        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel="training steps", ylabel="return")
         self.draw(axes, "train_return")
         self.draw(axes, "eval_return")
-        axes.legend().figure.savefig(self.folder / "curve.png")
+        axes.legend()
+        figure.savefig(self.folder / "curve.png")
         if "draw_pictures" in globals():  # a script may add its own
             draw_pictures(self.folder, self)  # type: ignore
 
