@@ -164,7 +164,7 @@ def mutate(parent: torch.nn.Module, share: float) -> torch.nn.Module:
 def evolve(
     population: nn.ModuleList, fitness: Array, config: Config, rng: np.random.Generator
 ) -> tuple[nn.ModuleList, str]:
-    """The elites, then the children. Also says what became of the last actor: see `migrant`."""
+    """The elites, then the children. For the log, also the fate of the last actor, the migrant."""
     elites = np.argsort(-fitness)[: config.elites]
     parents = tournament(fitness, 2 * (len(population) - config.elites), rng)
     actors = nn.ModuleList(population[i] for i in elites)
@@ -174,7 +174,9 @@ def evolve(
             child = mutate(child, share=rng.uniform(0, config.mutation_share))
         actors.append(child)
     last = len(population) - 1
-    return actors, "elite" if last in elites else "selected" if last in parents else "discarded"
+    if last in elites:
+        return actors, "elite"
+    return actors, "selected" if last in parents else "discarded"
 
 
 def td_target(
@@ -234,6 +236,7 @@ class Learner:
         self.log = {"critic_loss": np.nan, "mean_q": np.nan}  # of the latest minibatch
 
     def update(self, batch: list[Array]) -> None:
+        """A row covers up to n steps: `returns` is their discounted sum, and `discounts` is γ^n."""
         obs, actions, returns, next_obs, terminated, discounts = map(torch.from_numpy, batch)
         td3 = self.config.learner == "td3"
         with torch.no_grad():
@@ -266,7 +269,7 @@ class Learner:
     def learn(self, replay: ReplayBuffer, new_steps: int, rng: np.random.Generator) -> None:
         """Make the updates that the newly played steps have earned."""
         if not self.learning and replay.added >= self.config.warmup:
-            size_critic(self, replay.sample(1000, rng))  # to this task's returns
+            size_critic(self, replay.sample(1000, rng))  # start Q near this task's returns
             self.learning = True
         if self.learning:
             self.updates_due += self.config.updates_per_step * new_steps
@@ -657,6 +660,8 @@ def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
 
 def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
     """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(match, rivals, seeds)
     return np.array(
         [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
     )
@@ -704,8 +709,9 @@ class StatCollector(list):
                 self.save()
 
     def save(self) -> None:
-        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
-        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        arrays: dict = self.latest | {"format_version": 2, "best_return": self.best_return}
+        arrays |= {f"best_{name}": x for name, x in self.best.items()}
+        np.savez(self.folder / "draft.npz", **arrays)
         (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
 
     def draw(self, axes: Any, name: str, against: str = "steps") -> None:
@@ -719,10 +725,12 @@ class StatCollector(list):
         self.save()
         if error:
             (self.folder / "error.txt").write_text(ascii(error))
-        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel="training steps", ylabel="return")
         self.draw(axes, "train_return")
         self.draw(axes, "eval_return")
-        axes.legend().figure.savefig(self.folder / "curve.png")
+        axes.legend()
+        figure.savefig(self.folder / "curve.png")
         if "draw_pictures" in globals():  # a script may add its own
             draw_pictures(self.folder, self)  # type: ignore
 
@@ -765,7 +773,8 @@ def run(config: Config) -> Path:
         if "challenge" in globals():  # a script may have more rivals
             best = challenge(env, config, best, last)  # type: ignore
         stats.best = best.state()
-        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
+        saved = make_policy(eval_env, config, stats.best)  # just as load_policy will give it
+        returns = evaluate(env, saved, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
     (stats.folder / "score.json").write_text(json.dumps(result))
     how = ", sampling its actions" if stats.best.get("samples") else ""

@@ -79,8 +79,8 @@ def discounted_return(rewards: Array, gamma: float) -> float:
 
 
 def rollout(env: Any, policy: "Policy", seed: int) -> Array:
-    """The rewards of one episode."""
-    policy.reset()
+    """The rewards of one episode. `policy(obs)` turns θ obs into an action."""
+    policy.reset()  # clears its memory, if you give it one
     obs, _ = env.reset(seed=int(seed))
     rewards = []
     terminated = truncated = False
@@ -93,7 +93,7 @@ def rollout(env: Any, policy: "Policy", seed: int) -> Array:
 def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
     """After each iteration, `yield` hands the caller a row of the log and the policy."""
     policy = make_policy(env, config, state)
-    env = Guarded(env)
+    env = Guarded(env)  # the same task, but NaN or an endless episode stops the run
     theta, sigma = policy.theta, float(policy.sigma)
     steps, episodes = int(policy.steps), int(policy.episodes)
     while steps < config.steps:
@@ -102,8 +102,9 @@ def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
 
         # θ plays again, from the same starts as the rest, so an old lucky score cannot protect it.
         seeds = rng.integers(2**31, size=config.repeats)
-        means, totals = [], []
-        for weights in [theta, *candidates]:
+        means: list = []
+        totals = []
+        for weights in [theta, *candidates]:  # replace() copies the policy, with other weights
             played = [rollout(env, replace(policy, theta=weights), seed) for seed in seeds]
             means.append(np.mean([discounted_return(rewards, config.gamma) for rewards in played]))
             totals += [rewards.sum() for rewards in played]
@@ -326,6 +327,8 @@ def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
 
 def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
     """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(match, rivals, seeds)
     return np.array(
         [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
     )
@@ -373,8 +376,9 @@ class StatCollector(list):
                 self.save()
 
     def save(self) -> None:
-        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
-        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        arrays: dict = self.latest | {"format_version": 2, "best_return": self.best_return}
+        arrays |= {f"best_{name}": x for name, x in self.best.items()}
+        np.savez(self.folder / "draft.npz", **arrays)
         (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
 
     def draw(self, axes: Any, name: str, against: str = "steps") -> None:
@@ -388,10 +392,12 @@ class StatCollector(list):
         self.save()
         if error:
             (self.folder / "error.txt").write_text(ascii(error))
-        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel="training steps", ylabel="return")
         self.draw(axes, "train_return")
         self.draw(axes, "eval_return")
-        axes.legend().figure.savefig(self.folder / "curve.png")
+        axes.legend()
+        figure.savefig(self.folder / "curve.png")
         if "draw_pictures" in globals():  # a script may add its own
             draw_pictures(self.folder, self)  # type: ignore
 
@@ -434,7 +440,8 @@ def run(config: Config) -> Path:
         if "challenge" in globals():  # a script may have more rivals
             best = challenge(env, config, best, last)  # type: ignore
         stats.best = best.state()
-        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
+        saved = make_policy(eval_env, config, stats.best)  # just as load_policy will give it
+        returns = evaluate(env, saved, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
     (stats.folder / "score.json").write_text(json.dumps(result))
     how = ", sampling its actions" if stats.best.get("samples") else ""

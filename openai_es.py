@@ -15,6 +15,9 @@ The lesson is docs/openai_es.md.
     (4)  m ← β1 m + (1 - β1) d,  v ← β2 v + (1 - β2) d²
          θ ← θ - α m' / (√v' + 1e-8),  m' = m / (1 - β1^t),  v' = v / (1 - β2^t)
 
+u+ and u- belong to θ + σε and θ - σε. `l2` is one small number, which pulls weights towards 0.
+Eq. (4) is Adam: m and v are running means of d and d², and t counts the updates.
+
     python openai_es.py
     python openai_es.py --env Swimmer-v4
     python openai_es.py --env CartPole-v1 --shaping zscores --optimizer sgd
@@ -164,7 +167,7 @@ def train(env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None 
         epsilons = (epsilon_from(seed, policy.theta.size) for seed in seeds)  # one at a time
         gradient = es_gradient(epsilons, utility(returns.reshape(-1, 2)), config.noise)
         step = np.zeros_like(gradient)
-        if gradient.any():  # if all tie, skip: Adam would turn weight decay into a full step
+        if gradient.any():  # skip if every pair ties: Adam would turn weight decay into a full step
             updates += 1
             d = descent_gradient(gradient, policy.theta, config.l2)
             if config.optimizer == "adam":
@@ -330,6 +333,7 @@ class Remote(gym.Env):
 
     def __init__(self, config: Config) -> None:
         self.pool = config.pool
+        self.host: Any
         tasks = {} if ":" in config.env else gym.registry  # a notebook's task is in no file
         if self.pool == "ray":
             ray = import_module("ray")
@@ -552,6 +556,8 @@ def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
 
 def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
     """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(match, rivals, seeds)
     return np.array(
         [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
     )
@@ -599,8 +605,9 @@ class StatCollector(list):
                 self.save()
 
     def save(self) -> None:
-        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
-        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        arrays: dict = self.latest | {"format_version": 2, "best_return": self.best_return}
+        arrays |= {f"best_{name}": x for name, x in self.best.items()}
+        np.savez(self.folder / "draft.npz", **arrays)
         (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
 
     def draw(self, axes: Any, name: str, against: str = "steps") -> None:
@@ -614,10 +621,12 @@ class StatCollector(list):
         self.save()
         if error:
             (self.folder / "error.txt").write_text(ascii(error))
-        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel="training steps", ylabel="return")
         self.draw(axes, "train_return")
         self.draw(axes, "eval_return")
-        axes.legend().figure.savefig(self.folder / "curve.png")
+        axes.legend()
+        figure.savefig(self.folder / "curve.png")
         if "draw_pictures" in globals():  # a script may add its own
             draw_pictures(self.folder, self)  # type: ignore
 
@@ -660,7 +669,8 @@ def run(config: Config) -> Path:
         if "challenge" in globals():  # a script may have more rivals
             best = challenge(env, config, best, last)  # type: ignore
         stats.best = best.state()
-        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
+        saved = make_policy(eval_env, config, stats.best)  # just as load_policy will give it
+        returns = evaluate(env, saved, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
     (stats.folder / "score.json").write_text(json.dumps(result))
     how = ", sampling its actions" if stats.best.get("samples") else ""

@@ -170,12 +170,14 @@ class Batch:
 
 @torch.no_grad()
 def batches(envs: list, actor: Actor, length: int, seeds: list[int]) -> Iterator[tuple]:
-    """Plays π for ever. Yields batches of `length` rows, with the returns of finished episodes."""
+    """Each next() plays `length` more steps with the latest π, and gives them and any returns."""
     current = np.array([env.reset(seed=seed)[0] for env, seed in zip(envs, seeds)])
     totals = np.zeros(len(envs))
     while True:  # an unfinished episode runs on into the next batch
-        obs, next_obs = np.zeros((2, length, *current.shape))
-        rewards, terminated, truncated = np.zeros((3, length, len(envs)))
+        obs = np.zeros((length, *current.shape))
+        next_obs = np.zeros_like(obs)
+        rewards = np.zeros((length, len(envs)))
+        terminated, truncated = np.zeros_like(rewards), np.zeros_like(rewards)
         actions, returns = [], []
         for t in range(length):
             obs[t] = current
@@ -487,34 +489,20 @@ def check_spaces(env: gym.Env) -> None:
 
 NAME = "ppo"
 # The settings tuned for each task. They replace Config's defaults, and flags replace both.
-MUJOCO = dict(steps=1_000_000, batch_steps=2048, minibatch=256, eval_every=50_000)
+CLASSIC = dict(num_envs=16, batch_steps=2048, minibatch=512, step_size=0.003)
 BOX2D = dict(num_envs=16, batch_steps=4096, minibatch=512, epochs=8, eval_every=100_000)
+LANDER = dict(BOX2D, step_size=0.003, lam=0.97, eval_every=50_000)
+MUJOCO = dict(steps=1_000_000, batch_steps=2048, minibatch=256, eval_every=50_000)
 PRESETS: dict[str, dict] = {
     "CartPole": dict(steps=50_000, batch_steps=512, eval_every=4096, eval_episodes=20),
-    "Pendulum": dict(
-        steps=100_000,
-        batch_steps=2048,
-        minibatch=512,
-        step_size=0.003,
-        gamma=0.95,
-        lam=0.9,
-        normalize=False,
-        eval_episodes=20,
+    "Pendulum": dict(CLASSIC, num_envs=8, steps=100_000, gamma=0.95, lam=0.9, normalize=False),
+    "Acrobot": dict(
+        num_envs=16, batch_steps=2048, minibatch=256, eval_every=40_000, eval_episodes=50
     ),
-    "Acrobot": dict(batch_steps=2048, minibatch=256, eval_every=20_000, eval_episodes=50),
-    "MountainCar": dict(
-        steps=500_000,
-        batch_steps=2048,
-        minibatch=256,
-        lam=0.98,
-        eval_every=25_000,
-        eval_episodes=50,
-    ),
-    "LunarLander": dict(
-        BOX2D, steps=500_000, step_size=0.003, gamma=0.995, lam=0.97, entropy_bonus=0.005
-    ),
+    "MountainCar": dict(CLASSIC, steps=250_000, lam=0.98, eval_every=50_000, eval_episodes=20),
+    "LunarLander": dict(LANDER, steps=450_000, batch_steps=2048, gamma=0.997, entropy_bonus=0.01),
     # No entropy bonus: while π is wide the engines keep firing, and the lander never comes to rest.
-    "LunarLanderContinuous": dict(BOX2D, steps=800_000, step_size=0.003, gamma=0.995, lam=0.97),
+    "LunarLanderContinuous": dict(LANDER, steps=800_000, gamma=0.995, eval_every=100_000),
     "BipedalWalker": dict(BOX2D, steps=1_200_000),
     "Hopper": dict(MUJOCO, step_size=0.0005),
     "HalfCheetah": dict(MUJOCO, step_size=0.0005, gamma=0.98, lam=0.92, noise=0.4),
@@ -599,6 +587,8 @@ def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
 
 def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
     """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(match, rivals, seeds)
     return np.array(
         [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
     )
@@ -646,8 +636,9 @@ class StatCollector(list):
                 self.save()
 
     def save(self) -> None:
-        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
-        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        arrays: dict = self.latest | {"format_version": 2, "best_return": self.best_return}
+        arrays |= {f"best_{name}": x for name, x in self.best.items()}
+        np.savez(self.folder / "draft.npz", **arrays)
         (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
 
     def draw(self, axes: Any, name: str, against: str = "steps") -> None:
@@ -661,10 +652,12 @@ class StatCollector(list):
         self.save()
         if error:
             (self.folder / "error.txt").write_text(ascii(error))
-        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel="training steps", ylabel="return")
         self.draw(axes, "train_return")
         self.draw(axes, "eval_return")
-        axes.legend().figure.savefig(self.folder / "curve.png")
+        axes.legend()
+        figure.savefig(self.folder / "curve.png")
         if "draw_pictures" in globals():  # a script may add its own
             draw_pictures(self.folder, self)  # type: ignore
 
@@ -707,7 +700,8 @@ def run(config: Config) -> Path:
         if "challenge" in globals():  # a script may have more rivals
             best = challenge(env, config, best, last)  # type: ignore
         stats.best = best.state()
-        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
+        saved = make_policy(eval_env, config, stats.best)  # just as load_policy will give it
+        returns = evaluate(env, saved, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
     (stats.folder / "score.json").write_text(json.dumps(result))
     how = ", sampling its actions" if stats.best.get("samples") else ""

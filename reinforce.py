@@ -165,7 +165,7 @@ def play_batch(env: Any, actor: Actor, config: Config, rng: np.random.Generator)
     """Whole episodes: batch_episodes of them, or else as many as it takes to reach batch_steps."""
     fewest = config.batch_episodes
     if config.batch_steps:
-        fewest = 2 if config.baseline == "mean" else 1
+        fewest = 2 if config.baseline == "mean" else 1  # that baseline needs another episode
     episodes: list[Episode] = []
     steps = 0
     while len(episodes) < fewest or steps < config.batch_steps:
@@ -221,7 +221,7 @@ def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
         if config.baseline == "linear":
             fit_linear_baseline(policy, episodes, returns)
         elif config.baseline == "learned":
-            centre_critic(critic, obs, returns)
+            centre_critic(critic, obs, returns)  # shifts its output to the mean return
             for _ in range(config.critic_epochs):
                 critic_loss = value_loss(critic(obs), returns)
                 critic_optimizer.zero_grad()
@@ -576,6 +576,8 @@ def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
 
 def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
     """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(match, rivals, seeds)
     return np.array(
         [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
     )
@@ -623,8 +625,9 @@ class StatCollector(list):
                 self.save()
 
     def save(self) -> None:
-        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
-        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        arrays: dict = self.latest | {"format_version": 2, "best_return": self.best_return}
+        arrays |= {f"best_{name}": x for name, x in self.best.items()}
+        np.savez(self.folder / "draft.npz", **arrays)
         (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
 
     def draw(self, axes: Any, name: str, against: str = "steps") -> None:
@@ -638,10 +641,12 @@ class StatCollector(list):
         self.save()
         if error:
             (self.folder / "error.txt").write_text(ascii(error))
-        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel="training steps", ylabel="return")
         self.draw(axes, "train_return")
         self.draw(axes, "eval_return")
-        axes.legend().figure.savefig(self.folder / "curve.png")
+        axes.legend()
+        figure.savefig(self.folder / "curve.png")
         if "draw_pictures" in globals():  # a script may add its own
             draw_pictures(self.folder, self)  # type: ignore
 
@@ -684,7 +689,8 @@ def run(config: Config) -> Path:
         if "challenge" in globals():  # a script may have more rivals
             best = challenge(env, config, best, last)  # type: ignore
         stats.best = best.state()
-        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
+        saved = make_policy(eval_env, config, stats.best)  # just as load_policy will give it
+        returns = evaluate(env, saved, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
     (stats.folder / "score.json").write_text(json.dumps(result))
     how = ", sampling its actions" if stats.best.get("samples") else ""

@@ -368,8 +368,6 @@ def challenge(env: gym.Env, config: Config, best: Policy, last: Policy) -> Polic
     """The end of a run's final match: a policy that samples wins only if it is clearly better."""
     if config.eval_actions != "auto":
         return best
-    if hasattr(env, "remotely"):  # a rival sent anew for each episode would repeat its draws
-        return env.remotely(challenge, config, best, last)
     greedy = deepcopy(best)
     greedy.samples = False
     samplers = [deepcopy(x) for x in {best.steps: best, last.steps: last}.values()]  # each once
@@ -458,6 +456,7 @@ class Remote(gym.Env):
 
     def __init__(self, config: Config) -> None:
         self.pool = config.pool
+        self.host: Any
         tasks = {} if ":" in config.env else gym.registry  # a notebook's task is in no file
         if self.pool == "ray":
             ray = import_module("ray")
@@ -656,6 +655,8 @@ def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
 
 def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
     """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(match, rivals, seeds)
     return np.array(
         [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
     )
@@ -767,7 +768,8 @@ def run(config: Config) -> Path:
         if "challenge" in globals():  # a script may have more rivals
             best = challenge(env, config, best, last)  # type: ignore
         stats.best = best.state()
-        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
+        saved = make_policy(eval_env, config, stats.best)  # just as load_policy will give it
+        returns = evaluate(env, saved, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
     (stats.folder / "score.json").write_text(json.dumps(result))
     how = ", sampling its actions" if stats.best.get("samples") else ""

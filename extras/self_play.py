@@ -432,6 +432,8 @@ def evaluate(env: Any, policy: Policy, seeds: list[int]) -> dict[str, Any]:
 
 def match(env: gym.Env, rivals: list[Policy], seeds: list[int]) -> np.ndarray:
     """Returns, as (seeds, rivals). The rivals take turns, in case the task is still changing."""
+    if hasattr(env, "remotely"):  # it is in another process
+        return env.remotely(match, rivals, seeds)
     return np.array(
         [[evaluate(env, x, [seed])["eval_return"][0] for x in rivals] for seed in seeds]
     )
@@ -479,8 +481,9 @@ class StatCollector(list):
                 self.save()
 
     def save(self) -> None:
-        best = {f"best_{name}": x for name, x in (self.best | {"return": self.best_return}).items()}
-        np.savez(self.folder / "draft.npz", format_version=2, **self.latest, **best)
+        arrays: dict = self.latest | {"format_version": 2, "best_return": self.best_return}
+        arrays |= {f"best_{name}": x for name, x in self.best.items()}
+        np.savez(self.folder / "draft.npz", **arrays)
         (self.folder / "draft.npz").replace(self.folder / "checkpoint.npz")  # whole, or not at all
 
     def draw(self, axes: Any, name: str, against: str = "steps") -> None:
@@ -494,10 +497,12 @@ class StatCollector(list):
         self.save()
         if error:
             (self.folder / "error.txt").write_text(ascii(error))
-        axes = Figure(layout="constrained").add_subplot(xlabel="training steps", ylabel="return")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel="training steps", ylabel="return")
         self.draw(axes, "train_return")
         self.draw(axes, "eval_return")
-        axes.legend().figure.savefig(self.folder / "curve.png")
+        axes.legend()
+        figure.savefig(self.folder / "curve.png")
         if "draw_pictures" in globals():  # a script may add its own
             draw_pictures(self.folder, self)  # type: ignore
 
@@ -540,7 +545,8 @@ def run(config: Config) -> Path:
         if "challenge" in globals():  # a script may have more rivals
             best = challenge(env, config, best, last)  # type: ignore
         stats.best = best.state()
-        returns = evaluate(env, best, starts(config, 2, 20))["eval_return"]
+        saved = make_policy(eval_env, config, stats.best)  # just as load_policy will give it
+        returns = evaluate(env, saved, starts(config, 2, 20))["eval_return"]
     result = {"mean": returns.mean(), "std": returns.std(), "episodes": len(returns)}
     (stats.folder / "score.json").write_text(json.dumps(result))
     how = ", sampling its actions" if stats.best.get("samples") else ""

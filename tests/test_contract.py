@@ -124,10 +124,9 @@ def test_a_run_is_whole_loads_and_resumes(script, capfd):
     env = script.make_env(config)
     policy = script.load_policy(folder)
     assert all(policy(obs) in env.action_space for obs in observations(env.env))
-    samples = "best_samples" in checkpoint
     if script.NAME in ANY_TASK:  # played again, it earns the score
         again = script.evaluate(env, policy, script.starts(config, 2, 20))["eval_return"]
-        close(again.mean(), json.loads((folder / "score.json").read_text())["mean"], 0.1 * samples)
+        close(again.mean(), json.loads((folder / "score.json").read_text())["mean"], 1e-9)
 
     files = {path: path.read_bytes() for path in folder.iterdir()}
     run, steps = open_run(folder), int(before[-1]["steps"]) + config.steps

@@ -42,7 +42,7 @@ def watched(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("name", "pool"),
-    [("cem", {}), ("ars", {"workers": 2}), ("ars", {"workers": 2, "pool": "process"})],
+    [("cem", {"hidden": 0}), ("ars", {"workers": 2}), ("ars", {"workers": 2, "pool": "process"})],
 )
 def test_a_curriculum_is_scored_as_training_left_it(name, pool):
     script = import_module(name)

@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).resolve().parent))  # where its parts are, al
 
 from runfolder.saved import FORMAT, SavedRun, blame, open_run
 
-COPIED = ["*.csv", "*.png", "score.json", "source.txt", "error.txt"]
+COPIED = ["*.csv", "*.png", "score.json", "source.txt", "error.txt", "code.json"]
 
 
 def write(run: SavedRun, folder: Path) -> None:
