@@ -14,6 +14,8 @@ from measuring import trial
 from trial.consulting import consult, doctor
 
 CASES = runpy.run_path(ROOT / "tests/trial/cases.py")
+# At the end of a patient. The doctor then gives up on it in a third of the time, or less.
+HURRY = "\nfrom examination import ladder\nladder.MOST, ladder.WATCH = 40_000, 0.5\n"
 
 
 def mean_return(kind, side, actions, gamma=1.0, episodes=3):
@@ -147,7 +149,7 @@ BUGS = {
 @pytest.mark.parametrize("rung", BUGS)
 def test_a_bug_fails_its_rung_and_its_cause_is_named(rung):
     name, cause, old, new = BUGS[rung]
-    result = doctor(CASES["source"](name, old, new))
+    result = doctor(CASES["source"](name, old, new) + HURRY)
     (failed,) = [line for line in result.stdout.splitlines() if "  NO" in line]
     assert result.returncode == 1 and report.RUNGS[rung].ability in failed
     assert trial.names_cause({"said": result.stdout}, cause)
@@ -159,7 +161,7 @@ def test_a_bug_fails_its_rung_and_its_cause_is_named(rung):
 )
 def test_a_habit_of_many_good_agents_is_a_note_and_the_examination_goes_on(name, cause):
     text = CASES["source"](name, *planted(name, cause)[2:]).replace("optimizer.step()", "pass")
-    result = doctor(text.replace("_opt.step()", "_opt"))
+    result = doctor(text.replace("_opt.step()", "_opt") + HURRY)
     assert trial.names_cause({"said": result.stdout}, cause), result.stdout
     assert result.returncode == 1 and trial.names_cause({"said": result.stdout}, "step")
 

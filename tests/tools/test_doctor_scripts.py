@@ -60,7 +60,8 @@ def test_flags_vectors_a_lazy_layer_a_logger_and_a_broadcast_that_changes_no_mea
 
 
 def test_keras_with_a_wrong_sign():
-    result = doctor(script("keras_q", "= rewards + ", "= -rewards + "))
+    hurry = "from examination import script_ladder as x\nx.SETTLED_LOOKS, x.SETTLED_STEPS = 3, 0\n"
+    result = doctor(hurry + script("keras_q", "= rewards + ", "= -rewards + "))
     assert is_accused(result, "Cue", "sign") and not files() and not result.stderr
 
 

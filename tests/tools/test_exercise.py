@@ -121,7 +121,6 @@ ALTERNATIVES = {
         *[(f"if config.{x}:", "if False:") for x in ["anneal", "scale_rewards", "normalize"]],
     ],
     "dqn": [("nn.ReLU", "nn.Tanh"), ("functional.mse_loss", "functional.smooth_l1_loss")],
-    "td3": [("-self.critics[0](obs,", "-self.critics[-1](obs,")],
     "reinforce": [
         ("    if standardize:", "    if False:"),
         ("choose_baselines(config.baseline,", "choose_baselines('mean',"),

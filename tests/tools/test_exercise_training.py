@@ -126,7 +126,7 @@ def outcome(name, check, script):
     ("name", "rung", "old", "new"), BUGS, ids=[f"{name}-{rung}" for name, rung, *_ in BUGS]
 )
 def test_a_bug_in_the_loop_fails_the_task_that_needs_it(name, rung, old, new, monkeypatch):
-    # The longer tries take nine times as long, so only the DQN submission below gets them.
+    # The longer tries take nine times as long, so only the trial in tests/trial makes them.
     monkeypatch.setattr(learning_checks, "BUDGETS", [1])
     script = edited(name, (old, new))
     with pytest.raises(AssertionError, match=f"expected: it can {RUNGS[rung].ability}"):
@@ -139,9 +139,11 @@ def test_every_exercise_and_every_ability_has_a_planted_bug():
     assert {rung for _, rung, *_ in BUGS} == rungs
 
 
-def test_a_dqn_that_cannot_learn_cartpole_loses_the_training_mark():
+def test_a_dqn_that_cannot_learn_cartpole_loses_the_training_mark(monkeypatch):
+    monkeypatch.setattr(learning_checks, "BUDGETS", [1, 2])
     verdicts = mark("dqn", source("dqn", [(DQN_FOLLOW, "pass")]))
-    assert f"wrong\n    expected: it can {RUNGS['Delay'].ability}\n" in verdicts.pop("training")
+    assert f"wrong\n    expected: it can {RUNGS['Delay'].ability}\n" in verdicts["training"]
+    assert "in 700 / 1,400 steps" in verdicts.pop("training")
     assert set(verdicts.values()) == {"right"}
 
 

@@ -1,6 +1,8 @@
 """Runs the doctor for a test. It changes its process for good, so each run needs its own."""
 
+import linecache
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -19,12 +21,13 @@ def consult(*words, text=""):
     """
     if sys.platform != "linux" or "keras" in text:
         return python(ROOT / "tools/doctor.py", *words)
-    for name in ["doctor", "matplotlib.pyplot", *["torch._dynamo"] * ("import torch" in text)]:
+    with_torch = bool(re.search(r"(?m)^(import|from) .*\btorch\b", text))
+    for name in ["doctor", "matplotlib.pyplot", *["torch._dynamo"] * with_torch]:
         import_module(name)
     with TemporaryFile() as out, TemporaryFile() as errors, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*multi-threaded")
         if not (child := os.fork()):
-            be_the_doctor(words, "import torch" in text, out, errors)
+            be_the_doctor(words, with_torch, out, errors)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         out.seek(0)
         errors.seek(0)
@@ -38,6 +41,7 @@ def be_the_doctor(words, with_torch, out, errors):
         sys.stdout, sys.stderr = os.fdopen(1, "w", 1, "utf-8"), os.fdopen(2, "w", 1, "utf-8")
         sys.argv = ["doctor.py", *words]
         sys.path.insert(0, str(ROOT / "tools"))  # as Python does for a script
+        linecache.clearcache()  # it may hold an earlier test's mine.py
         if with_torch:  # the doctor does this when it sees torch imported
             sys.modules["torch"].set_num_threads(1)
             import_module("examination.libraries").prepare_torch(sys.modules["torch"])

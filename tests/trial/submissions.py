@@ -72,8 +72,8 @@ KNOWN_BUGS = {
 
 
 def planted_bugs():
-    """The fresh reader's, who had not seen the checks."""
-    return json.loads((HERE / "planted_bugs.json").read_bytes())
+    """Those that harm learning, of 20 from a reader that had not seen the checks."""
+    return [x for x in json.loads((HERE / "planted_bugs.json").read_bytes()) if x["harmful"]]
 
 
 def shipped(name):

@@ -186,7 +186,8 @@ def check_epsilon(subject: Subject, budget: int) -> None:
     policy = subject.last_policy(stage, config)
     greedy = stage.ask(policy)
     others = np.array([step.action != greedy[step.state] for step in stage.log])
-    first, last = [x.mean() / 0.75 for x in (others[:60], others[-config.steps // 6 :])]
+    # One random action in four is the greedy one.
+    first, last = [min(1, x.mean() / 0.75) for x in (others[:60], others[-config.steps // 6 :])]
     seen = f"ε should fall from 1 to 0.1. It began near {first:.2f}, and ended near {last:.2f}."
     keeps("Noise", first > 0.45 and 0 < last < 0.35, seen)
 

@@ -152,6 +152,7 @@ HINTS: dict[str, dict[str, str]] = {
         "train": f"""{LOOP} perturb, play all from the same seeds, select, and refit.
             replace(policy, theta=...) gives a player for rollout.
             Leave the Gaussian as it is if all the scores tie.
+            Not marked: if config.covariance is "full", use perturb_full and refit_full.
             {NEW}""",
     },
     "dqn": {
