@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium.utils.env_checker import check_env
-from helpers import ROOT, close, python, read_log
+from helpers import ROOT, close, edited, python, read_log, snippet
 from hypothesis import given
 from hypothesis import strategies as st
 from marking.check_ddpg_quadcopter import HOVER, OFF, fly
 from marking.judging import checks_of
+from matplotlib.figure import Figure
 
 import ddpg_quadcopter as ddpg
 
@@ -180,3 +181,32 @@ def test_its_own_columns_feed_the_log_and_the_graphs():
     assert [row["episode_steps_eval"] for row in rows] == ["3.0", "3.0", "", "3.0"]
     assert all(row["episode_reward_train"] == row["train_return"] == "3.0" for row in rows)
     assert (folder / "graphs.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_stat_collector_logs_and_draws_the_series_that_the_lesson_adds(monkeypatch):
+    edits = []
+    for words in ['row["action_size"]', 'names += ["action_size"]']:
+        old, added = [line[1:] for line in snippet("ddpg_quadcopter.md", words).splitlines()]
+        edits.append((old, f"{old}\n{added}"))
+    monkeypatch.setattr(gym, "register", lambda *_, **__: None)  # keep the shipped quadcopter
+    monkeypatch.setattr(gym, "registry", dict(gym.registry))
+    script, figures = edited("ddpg_quadcopter", *edits), {}
+    monkeypatch.setattr(Figure, "savefig", lambda self, path: figures.update({path.name: self}))
+    config = script.Config("Counter-v0", steps=12, warmup=1, eval_every=6, hidden=4, noise=1e6)
+    rows = read_log(script.run(config))
+    assert [row["action_size"] for row in rows] == ["1.0"] * 4  # such noise is always clipped
+    drawn = {x.get_title(): x.lines[0].get_xydata().tolist() for x in figures["graphs.png"].axes}
+    assert drawn["action_size"] == [[1, 1], [2, 1], [3, 1], [4, 1]] and len(drawn) == 8
+    assert drawn["episode_steps_eval"] == [[1, 3], [2, 3], [4, 3]]
+
+
+def test_the_stat_collector_writes_the_run_folder():
+    stats = ddpg.StatCollector(ddpg.Config(out="run"))
+    stats.add({"steps": 5, "height": np.nan, "eval_return": 2}, {"weight": np.array(1)})
+    stats.add({"steps": 9, "height": 7, "eval_return": 1}, {"weight": np.array(2)})
+    stats.file.close()
+    assert [row["height"] for row in read_log("run")] == ["", "7"]
+    saved = np.load("run/checkpoint.npz")
+    assert (saved["weight"], saved["best_weight"]) == (2, 1)
+    stats.draw(axes := Figure().add_subplot(), "height")
+    assert axes.lines[0].get_xydata().tolist() == [[9, 7]]

@@ -82,13 +82,13 @@ def test_smoothing_by_hand(monkeypatch):
 @pytest.mark.parametrize("n", [1, 2, 4, 9])
 def test_n_step_returns_by_brute_force(n, terminates):
     env, replay = toy_envs.Ramp(length=6, terminates=terminates), erl.ReplayBuffer(6)
-    total = erl.rollout(env, lambda obs: 0 * obs, 0, 0, replay, erl.Config(gamma=0.9, n_step=n))
+    rewards = erl.rollout(env, lambda obs: 0 * obs, 0, 0, replay, erl.Config(gamma=0.9, n_step=n))
     for t, stored in enumerate(np.column_stack(replay.arrays)):
         returned, discount, k = 0.0, 1.0, t
         while k < min(t + n, 6):
             returned, discount, k = returned + discount * (k + 1), discount * 0.9, k + 1
         close(stored, [t, 0, returned, k, terminates and k == 6, discount])
-    assert total == 21
+    assert rewards == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize(("exploration", "memory"), [("ou", 0.85), ("gaussian", 0)])

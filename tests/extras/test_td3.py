@@ -38,7 +38,7 @@ def test_what_reaches_the_target_with_each_cure_on_and_off(
         close(target.rewards, (obs + 1 + actions)[:, 0], 1e-5)
         close(target.terminated, (obs[:, 0] == 2) & terminates)
         q = np.array([x(obs, actions).detach() for x in before.critics])
-        close([*self.log.values()], [((q - target.result) ** 2).mean(), q.mean()])
+        close([*self.log.values()], [((q - target.result) ** 2).mean(), q[0].mean()])
         assert not any(
             map(torch.equal, map(weights, before.critics), map(weights, self.critics))
         ), "each critic learns"
