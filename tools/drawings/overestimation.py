@@ -10,21 +10,22 @@ import td3
 from drawings.style import BLUE, GREY, ORANGE, panels
 from matplotlib.axes import Axes
 
-SEEDS = range(200, 205)  # those of the lessons' tables
+SEEDS = {"dqn": range(205, 210), "td3": range(200, 205)}  # those of the lessons' tables
 
 
 def predictions(
     axes: Axes, script: ModuleType, task: str, steps: int, variants: dict[str, dict]
 ) -> None:
+    seeds = SEEDS[script.NAME]
     for (label, settings), style, colour in zip(variants.items(), ["--", "-"], [ORANGE, BLUE]):
-        for seed in SEEDS:
+        for seed in seeds:
             config = script.Config(seed=seed, steps=steps, **settings)
             rows = [row for row, _ in script.train(gym.make(f"drawings.casino:{task}"), config)]
             curve = [x["steps"] for x in rows], [x["mean_q"] for x in rows]
-            axes.plot(*curve, style, color=colour, label=label if seed == SEEDS[0] else None)
+            axes.plot(*curve, style, color=colour, label=label if seed == seeds[0] else None)
     axes.axhline(0, color=GREY, ls=":", lw=2, label="true value")
     axes.set(xlabel="training steps", ylabel="predicted value, mean_q")
-    axes.set_title(f"Training in the casino, on {len(SEEDS)} seeds")
+    axes.set_title(f"Training in the casino, on {len(seeds)} seeds")
     axes.legend()
 
 
@@ -51,10 +52,10 @@ def twin_errors(axes: Axes) -> None:
 
 def of_dqn(path: Path) -> None:
     # Small minibatches and long steps make errors that come and go, which is what double DQN cures.
-    noisy = {"minibatch": 8, "update_every": 4, "step_size": 0.03, "tau": 0.05}
+    noisy = {"minibatch": 8, "update_every": 4, "step_size": 0.03, "tau": 0.05, "gamma": 0.9}
     figure, (axes,) = panels(1, 1, (6.4, 3.6))
     predictions(
-        axes, dqn, "Casino-v0", 8000, {"DQN": noisy | {"double": False}, "double DQN": noisy}
+        axes, dqn, "Casino-v0", 5000, {"DQN": noisy | {"double": False}, "double DQN": noisy}
     )
     figure.savefig(path)
 
