@@ -7,7 +7,7 @@ import pytest
 from examination import promises, subject
 from examination.report import RUNGS
 from helpers import edited, source
-from marking import learning_checks, marker
+from marking import habit_checks, learning_checks, marker
 from marking.trials import TRIALS
 from trial.submissions import KNOWN_BUGS, STYLES, in_another_style, planted_bugs, with_bug
 
@@ -188,6 +188,15 @@ def test_a_gradient_in_another_style_keeps_its_promises(name, check):
 )
 def test_a_check_that_a_file_gives_no_way_to_make_is_skipped(check, edits):
     assert outcome("ppo", check, edited("ppo", *edits)) is False
+
+
+def test_a_right_ddpg_that_runs_only_when_compiled_keeps_its_mark():
+    script = edited("ddpg_quadcopter")
+    exec(in_another_style("ddpg_quadcopter"), vars(script))
+    script.tensorflow()
+    trial = trial_of("ddpg_quadcopter", "Cue")
+    habit_checks.check_shapes(script, trial, lambda: None)
+    assert learning_checks.right_choices(script, trial, seed=0).all()
 
 
 def test_every_case_of_the_trial_applies():

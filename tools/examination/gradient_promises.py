@@ -179,7 +179,7 @@ def explain(weights: list[tuple], terms: np.ndarray) -> tuple[float, np.ndarray]
 
 def judge_batch(iteration: Iteration, epochs: int) -> None:
     states = [step.state for play in iteration.plays for step in play]
-    uses = sum(gradient.any(1).astype(int) for gradient in iteration.gradients)
+    uses = np.sum([gradient.any(1) for gradient in iteration.gradients], axis=0)
     strays = np.count_nonzero(np.delete(uses, states))
     seen = f"It trained on {strays} observations at which it had not acted in this iteration."
     keeps("Batch", not strays, seen)

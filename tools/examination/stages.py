@@ -116,8 +116,8 @@ class Values(Stage):
 class ActionValues(Values):
     """For a Q. The ways to LEFT and RIGHT time out, so that no n-step return can skip the Q."""
 
-    warmup = 0  # EARLY is seen only before it, and LATE only after it
-    fades = 0  # the step at which FADING stops paying
+    warmup = 0.0  # EARLY is seen only before it, and LATE only after it
+    fades = 0.0  # the step at which FADING stops paying
 
     def routes_now(self) -> list[tuple]:
         passing = EARLY if len(self.log) < 0.7 * self.warmup else LATE

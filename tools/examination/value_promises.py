@@ -104,7 +104,8 @@ def check_values(subject: Subject, budget: int) -> None:
         settings = ON_POLICY | dict(steps=1280 * budget)
         stage = stages.Values(actions, subject.seed)
     config = subject.config(settings)
-    due, readings, own = [0.9 * config.steps, 0.95 * config.steps, config.steps], [], []
+    due, readings = [0.9 * config.steps, 0.95 * config.steps, config.steps], []
+    own: list = []
 
     def read(policy: Any) -> None:
         if due and len(stage.log) >= due[0]:

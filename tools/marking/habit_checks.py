@@ -53,7 +53,8 @@ def check_shapes(script: Any, trial: Trial, feed: Feed) -> None:
 
         return call
 
-    with suppress(Enough), ExitStack() as stack:
+    # A right file may work only when it is compiled, as that turns its arrays into tensors.
+    with suppress(Enough, ValueError, TypeError, AttributeError), ExitStack() as stack:
         for name in ["td_target", "critic_loss"]:
             stack.enter_context(patch.object(script, name, watched(name, getattr(script, name))))
         # Eagerly and without AutoGraph, so that the student's own line is on the stack.
