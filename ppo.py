@@ -249,6 +249,8 @@ def train(env: gym.Env, config: Config, *more_envs: gym.Env, state: dict | None 
         batch, returns = next(player)
         if config.scale_rewards:
             batch = scale_rewards(batch, policy.return_stats, config.gamma)
+        if policy.steps == 0:
+            start_critic(policy.critic, batch, config.gamma)  # near this task's returns
         if config.anneal:
             optimizer.param_groups[0]["lr"] = config.step_size * (1 - policy.steps / config.steps)
         log = improve(policy, optimizer, batch, config)
@@ -394,6 +396,16 @@ def scale_rewards(batch: Batch, stats: Standardize, gamma: float) -> Batch:
     to_go = gae(batch.rewards, zeros, zeros, batch.terminated, batch.truncated, gamma, 1.0)
     stats.update(to_go.reshape(-1, 1))
     return replace(batch, rewards=batch.rewards / stats.std)
+
+
+@torch.no_grad()
+def start_critic(critic: nn.Module, batch: Batch, gamma: float) -> None:
+    """Shift V to the value of the mean reward, where that is too far for tanh layers to reach."""
+    discount = gamma * (1 - batch.terminated.mean().item())
+    value = batch.rewards.mean().item() / max(1 - discount, 0.001)
+    output = [layer for layer in critic.modules() if isinstance(layer, nn.Linear)][-1]
+    if abs(value) > 10 and output.bias is not None:
+        output.bias.add_(value)
 
 
 def figures(

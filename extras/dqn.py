@@ -246,10 +246,10 @@ def tensor(values: object) -> Tensor:
 @torch.no_grad()
 def size_critic(learner: Learner, batch: list[Array]) -> None:
     """Fit Q to the size of this task's returns, before its first update."""
-    obs, actions, rewards, next_obs, terminated = map(torch.from_numpy, batch)
+    obs, _, rewards, _, terminated = map(torch.from_numpy, batch)
     discounts = learner.config.gamma * (1 - terminated)
-    targets = rewards + discounts * learner.critic(next_obs).amax(1)
-    errors = targets - learner.critic(obs)[torch.arange(len(obs)), actions.long()]
+    q = learner.critic(obs).mean()  # the max of an untrained Q would make the level far too high
+    errors = rewards + discounts * q - q
     size_outputs([learner.critic, learner.target_critic], learner.optimizer, errors, discounts)
 
 

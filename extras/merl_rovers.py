@@ -474,7 +474,10 @@ def size_critic(learner: Learner, batch: list[Array]) -> None:
     critic, discounts = learner.critics[0], torch.full_like(rewards, learner.config.gamma)
     errors = rewards + discounts * critic(next_obs, learner.actor(next_obs)) - critic(obs, actions)
     critics = [*learner.critics, *learner.target_critics]
-    size_outputs(critics, learner.critic_optimizer, errors, discounts)
+    shift, spread = level_and_spread(errors.cpu().numpy(), discounts.cpu().numpy())
+    # Only if the rewards are mostly one constant. Elsewhere, these learners do better from Q = 0.
+    if abs(shift) > 100 * spread:
+        size_outputs(critics, learner.critic_optimizer, errors, discounts)
 
 
 def output_layer(network: nn.Module) -> nn.Linear:

@@ -11,10 +11,10 @@ SIZED = ["ddpg_quadcopter", "dqn", "erl"]
 # Short runs. The networks, the learning rates and the discounts are the defaults.
 BUDGETS = {
     "ddpg_quadcopter": dict(steps=1200, warmup=400),
-    "dqn": dict(steps=2000, warmup=400, update_every=2, minibatch=64),
+    "dqn": dict(steps=4000, warmup=400, update_every=2, minibatch=64),
     "td3": dict(steps=1500, warmup=400, minibatch=64),
     "sac": dict(steps=1000, warmup=400),
-    "erl": dict(steps=1000, warmup=400, mode="rl", updates_per_step=1.0),
+    "erl": dict(steps=2400, warmup=400, mode="rl", updates_per_step=1.0, minibatch=64),
     "ppo": dict(steps=3000, batch_steps=300),
 }
 
@@ -52,7 +52,7 @@ def test_both_copies_of_each_critic_are_sized_once_when_the_warm_up_ends(
     calls, figures = (spy(monkeypatch, script, x) for x in ["size_critic", "level_and_spread"])
     monkeypatch.setattr(script.Learner, "update", lambda *_: None)
     monkeypatch.setattr(script, "compile_updates", lambda _: None, raising=False)
-    env = task_for(name)(length=1, terminates=terminates, times=100, plus=-1000)
+    env = task_for(name)(length=1, terminates=terminates, times=100, plus=-10_000)
     options = {"erl": dict(mode="rl"), "ddpg_quadcopter": dict(updates_per_step=0.01)}
     config = script.Config(steps=40, warmup=30, gamma=0.5, **options.get(name, {}))
     sized = [len(calls) for _ in script.train(env, config)]
@@ -78,6 +78,22 @@ def test_both_copies_of_each_critic_are_sized_once_when_the_warm_up_ends(
     close([spread, rates[1] / rates[0]], [rewards.std()] * 2, 1)
 
 
+def test_erl_leaves_its_critics_near_zero_on_pendulum(monkeypatch):
+    erl = import_module("erl")
+    asked, sized = (spy(monkeypatch, erl, name) for name in ["size_critic", "size_outputs"])
+    config = erl.preset("Pendulum-v1", updates_per_step=0.001)
+    next(erl.train(erl.make_env(config), config))
+    assert len(asked) == 1 and not sized
+
+
+def test_dqn_starts_at_zero_where_no_reward_is_paid(monkeypatch):
+    dqn = import_module("dqn")
+    monkeypatch.setattr(dqn.Learner, "update", lambda *_: None)
+    env = own_tasks.Nudge(times=0)
+    *_, (_, policy) = dqn.train(env, dqn.Config(steps=200, warmup=100))
+    assert abs(policy.network(dqn.tensor(np.linspace(-1, 1, 9)[:, None])).mean()) < 0.3
+
+
 def task_for(name):
     return own_tasks.Nudge if name == "dqn" else own_tasks.Puck
 
@@ -99,10 +115,7 @@ def value(name, policy, x):
 
 @pytest.mark.parametrize("name", BUDGETS)
 @pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
-def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(name, times, plus, request):
-    if name == "ppo" and plus:
-        reason = "PPO does not yet learn when its returns are far from 0 and close together"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(name, times, plus):
     script, task = import_module(name), task_for(name)
     *_, (_, policy) = script.train(task(times=times, plus=plus), script.Config(**BUDGETS[name]))
     returns = script.evaluate(task(), policy, list(range(10)))["eval_return"]

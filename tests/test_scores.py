@@ -90,7 +90,7 @@ def test_where_the_best_policy_is_random_the_saved_one_samples(name, capsys, wat
     assert "fresh episodes, sampling its actions" in capsys.readouterr().out
     assert {row["eval_return"] for row in read_log(folder)} <= {"-60.0", ""}
     policy = script.load_policy(folder)
-    assert -20 < score(folder) and {policy(ONE) for _ in range(40)} == {0, 1}
+    assert score(folder) > -20 and {policy(ONE) for _ in range(40)} == {0, 1}
     played = watched(folder, "--episodes", 20)
     assert "sampling" in played and float(played.split("Score: ")[1].split()[0]) > -20
 

@@ -178,10 +178,10 @@ def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(times, plus):
 
 
 def test_each_critic_starts_at_the_mean_value_under_its_own_discount():
-    config = cerl.Config(gammas=(0.5, 0.99), warmup=1, updates_per_step=1e-9)
+    config = cerl.Config(gammas=(0.95, 0.99), warmup=1, updates_per_step=1e-9)
     _, policy = next(cerl.train(toy_envs.Toy(terminates=False, reward=lambda _: -10), config))
     q = [critics[0](torch.ones(1, 1), torch.zeros(1, 1)).item() for critics in policy.critics]
-    close(np.divide(q, [-20, -1000]), [1, 1], 0.03)
+    close(np.divide(q, [-200, -1000]), [1, 1], 0.03)
 
 
 @pytest.mark.parametrize("winner", range(4))

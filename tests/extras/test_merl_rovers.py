@@ -207,12 +207,12 @@ def test_the_critics_start_at_the_mean_value_and_only_their_outputs_learn_faster
     config, _, policy = start(mode=mode, actualize=True, gamma=0.9)
     rng, replay = np.random.default_rng(0), merl.RoverBuffers(500)
     obs, actions = np.zeros((500, 4, 16)), np.zeros((500, 4, 2))
-    rewards = rng.normal(-100, 20, (500, 4))
+    rewards = rng.normal(-1000, 20, (500, 4))
     replay.add([obs, actions, rewards, obs, rewards])
     learner = merl.Learner(policy, config)
     learner.learn(replay, 0, rng)
     for critic in [*learner.critics, *learner.target_critics]:
-        close(critic(merl.tensor(obs[:1]), merl.tensor(actions[:1])), [[-1000] * 4], 20)
+        close(critic(merl.tensor(obs[:1]), merl.tensor(actions[:1])), [[-10_000] * 4], 20)
     hidden, outputs = learner.critic_optimizer.param_groups
     close([hidden["lr"], outputs["lr"]], [0.001, 0.02], 0.001)
     assert set(policy.actualizer.parameters()) < set(hidden["params"])

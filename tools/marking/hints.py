@@ -111,6 +111,7 @@ HINTS: dict[str, dict[str, str]] = {
             Make that once, before the loop, with env and all of more_envs as the N actors.
             T is config.batch_steps / N, rounded up.
             With config.scale_rewards, pass it through scale_rewards.
+            On the first batch of a new run, call start_critic.
             Then improve, with one optimiser for all of policy.parameters(), made before the loop.
             With config.normalize, only then update policy.actor.normalizer, with (T × N) rows.
             {COPY}""",
