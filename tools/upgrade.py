@@ -24,7 +24,7 @@ def write(run: SavedRun, folder: Path) -> None:
     text = json.dumps(names | vars(run.config) | {"out": None}, indent=2)
     folder.mkdir()
     (folder / "config.json").write_text(text.replace('"goal": Infinity', '"goal": 1e999'))
-    best = {f"best_{name}": x for name, x in (run.best | {"return": run.best_return}).items()}
+    best: dict = {f"best_{name}": x for name, x in (run.best | {"return": run.best_return}).items()}
     np.savez(folder / "checkpoint.npz", format_version=FORMAT, **run.latest, **best)
     for pattern in COPIED:
         for path in run.folder.glob(pattern):
