@@ -482,13 +482,12 @@ PRESETS: dict[str, dict] = {
     "Acrobot": dict(baseline="mean", reward_to_go=False, gamma=1.0),
     "InvertedPendulum": dict(steps=500_000, noise=0.2, eval_every=25_000, eval_episodes=10),
     "LunarLander": dict(
-        steps=1_500_000,
-        batch_episodes=8,
+        steps=650_000,
         step_size=0.003,
         baseline="learned",
         critic_step_size=0.003,
-        eval_every=75_000,
-        eval_episodes=40,
+        eval_every=50_000,
+        eval_episodes=10,
     ),
     "Swimmer": dict(
         steps=500_000,

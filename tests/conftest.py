@@ -5,8 +5,10 @@ In a whole run, tests with "ddpg" in their id are left to one test, which starts
 """
 
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
+import forking
 import helpers  # noqa: F401 (seeds Hypothesis)
 import odd_envs  # noqa: F401 (registers the environments)
 import pytest
@@ -47,6 +49,21 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))  # make_env adds the current folder
     yield
     assert not {"torch", "tensorflow"} <= set(sys.modules)
+
+
+@pytest.fixture(autouse=True)
+def without_xla(request, monkeypatch):
+    """XLA takes seconds to compile DDPG's update, so only the tests marked `xla` use it."""
+    if request.config.getoption("--tensorflow") and not request.node.get_closest_marker("xla"):
+        tf = import_module("ddpg_quadcopter").tensorflow()
+        function = tf.function
+        monkeypatch.setattr(tf, "function", lambda *x, jit_compile=None, **y: function(*x, **y))
+
+
+@pytest.fixture
+def quick_sweeps(monkeypatch):
+    if forking.CAN_FORK:
+        monkeypatch.setattr("sweep.python", forking.python)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from helpers import PATHS, ROOT, python, read_log, snippet
+from helpers import PATHS, ROOT, read_log, snippet
 from measuring import page as results
 from measuring import probes, rows, scoring, seed_blocks, speed, trial
 
@@ -100,6 +100,11 @@ def test_the_benchmark_scores_a_row_as_compare_does_and_leaves_no_seed_out(monke
     assert results.cells("toy")[1:7] == ["20", "3.0", "3.0", "3", "1/1", "15"]
 
 
+def test_a_speed_ratio_is_that_of_the_two_figures_beside_it():
+    rounds = [[8604, 4000], [9000, 7000], [5004, 3571]]
+    assert speed.middle_round(rounds) == ["5,000", "3,570", "1.4×"]
+
+
 def test_ci_runs_the_readmes_test_command():
     (command,) = re.findall(r"^python3 .*pytest.*$", read(ROOT / "README.md"), re.MULTILINE)
     assert command in read(ROOT / ".ci/run")
@@ -115,14 +120,15 @@ def test_the_notebook_runs_beside_one_copied_script(tmp_path):
     assert float(re.search(r"ends ([\d.]+) from", str(outputs))[1]) < 0.1
 
 
-def test_a_tiny_version_of_the_assignment():
+def test_a_tiny_version_of_the_assignment(monkeypatch, capsys, quick_sweeps):
     commands = snippet("assignment.md", "sweep.py").replace("--seeds 6", "--seeds 1")
     for command in re.sub(r"--steps \d+", "--steps 300", commands).splitlines():
         _, tool, *flags = shlex.split(command)
-        result = python(ROOT / tool, *flags)
-        assert result.returncode == 0, result.stdout + result.stderr
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", [tool, *flags])
+        import_module(Path(tool).stem).main()
     rows = re.compile(r"(?m)^\| CartPole-v1 \| (.*?) \|")
-    assert rows.findall(result.stdout) == rows.findall(read(ROOT / "docs/assignment.md"))
+    assert rows.findall(capsys.readouterr().out) == rows.findall(read(ROOT / "docs/assignment.md"))
     logs = [str(read_log(folder)) for folder in Path("runs/estimators").iterdir()]
     assert len(set(logs)) == 3 and Path("estimators.png").exists()
 

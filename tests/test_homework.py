@@ -72,7 +72,7 @@ def test_the_old_lines_for_saving_never_drop_statistics():
 
 
 @pytest.mark.parametrize("tensorflow", [False, True], ids=["rest", "ddpg"])
-def test_each_command_of_the_table_runs(tensorflow, monkeypatch):
+def test_each_command_of_the_table_runs(tensorflow, monkeypatch, quick_sweeps):
     page = (ROOT / "docs/homework.md").read_text(encoding="utf-8")
     commands = re.findall(r"(?m)^\| [^|]+ \| `python ([^`]+)`", page)
     commands = [command for command in commands if ("runs/wind" in command) == tensorflow]

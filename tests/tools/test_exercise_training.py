@@ -190,6 +190,7 @@ def test_a_check_that_a_file_gives_no_way_to_make_is_skipped(check, edits):
     assert outcome("ppo", check, edited("ppo", *edits)) is False
 
 
+@pytest.mark.xla
 def test_a_right_ddpg_that_runs_only_when_compiled_keeps_its_mark():
     script = edited("ddpg_quadcopter")
     exec(in_another_style("ddpg_quadcopter"), vars(script))

@@ -33,7 +33,7 @@ MINE = "hill_climbing --env my_env:Mine-v0 --steps 200 --eval-every 1 --eval-epi
 
 
 @pytest.fixture
-def swept(monkeypatch, capsys):
+def swept(monkeypatch, capsys, quick_sweeps):
     """Sweeps, and gives what was printed. Today's scripts count as released."""
     hashes = {name: [code_of(path)] for name, path in SHIPPED.items()}
     monkeypatch.setattr("comparison.versions.released", lambda: hashes)

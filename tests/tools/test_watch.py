@@ -160,10 +160,9 @@ def test_a_seed_decides_the_episodes_and_the_spread_is_printed(command):
 
 
 @pytest.mark.parametrize("flag", ["--video", "--gif"])
-def test_an_mp4_is_an_mp4(flag):
+def test_an_mp4_is_an_mp4(flag, command):
     ffmpeg = pytest.importorskip("imageio_ffmpeg")
-    result = python(WATCH, short_run("Pendulum-v1"), flag, "out/a.mp4", "--episodes", "2")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert "Wrote" in command(short_run("Pendulum-v1"), flag, "out/a.mp4", "--episodes", 2)
     about, *frames = ffmpeg.read_frames("out/a.mp4")
     assert (about["codec"], about["size"], len(frames)) == ("h264", (500, 500), 24)
     assert Path("out/a.mp4").read_bytes()[4:8] == b"ftyp"

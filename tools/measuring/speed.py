@@ -97,11 +97,14 @@ def rate(name: str, peers: Path) -> float:
 
 
 def side_by_side(pair: str, peers: Path) -> list[str]:
-    """Of three rounds, each side's median rate and the median of the rounds' ratios."""
-    rounds = [[rate(name, peers) for name in PAIRS[pair]] for _ in range(3)]
-    ours, theirs = np.median(rounds, axis=0)
-    ratio = np.median([first / second for first, second in rounds])  # a slow spell slows both
-    return [*(f"{float(f'{x:.2g}'):,.0f}" for x in (ours, theirs)), f"{ratio:#.2g}×"]
+    return middle_round([[rate(name, peers) for name in PAIRS[pair]] for _ in range(3)])
+
+
+def middle_round(rounds: list[list[float]]) -> list[str]:
+    """Both rates of the round with the median ratio, since a slow spell slows both sides."""
+    middle = sorted(rounds, key=lambda rates: rates[0] / rates[1])[len(rounds) // 2]
+    ours, theirs = (float(f"{x:.3g}") for x in middle)
+    return [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:#.2g}×"]
 
 
 if __name__ == "__main__":
