@@ -503,23 +503,22 @@ NAME = "ppo"
 # The settings tuned for each task. They replace Config's defaults, and flags replace both.
 CLASSIC = dict(num_envs=16, batch_steps=2048, minibatch=512, step_size=0.003)
 BOX2D = dict(num_envs=16, batch_steps=4096, minibatch=512, epochs=8, eval_every=100_000)
-LANDER = dict(BOX2D, step_size=0.003, gamma=0.995, lam=0.97, eval_every=50_000)
+# A lander must stop its engines to come to rest. With a lower γ it keeps pushing towards the
+# middle, and with a wider π it keeps firing by chance.
+LANDER = dict(BOX2D, batch_steps=2048, step_size=0.003, gamma=0.998, lam=0.97)
 MUJOCO = dict(steps=1_000_000, batch_steps=2048, minibatch=256, eval_every=50_000)
 PRESETS: dict[str, dict] = {
-    "CartPole": dict(steps=50_000, batch_steps=512, eval_every=4096, eval_episodes=20),
+    "CartPole": dict(steps=30_000, batch_steps=512, eval_every=4096, eval_episodes=20),
     "Pendulum": dict(CLASSIC, num_envs=8, steps=100_000, gamma=0.95, lam=0.9, normalize=False),
     "Acrobot": dict(
         num_envs=16, batch_steps=2048, minibatch=256, eval_every=40_000, eval_episodes=50
     ),
     "MountainCar": dict(CLASSIC, steps=250_000, lam=0.98, eval_every=50_000, eval_episodes=20),
-    "LunarLander": dict(
-        LANDER, steps=550_000, batch_steps=2048, entropy_bonus=0.01, normalize=False
-    ),
-    # No entropy bonus: while π is wide the engines keep firing, and the lander never comes to rest.
-    "LunarLanderContinuous": dict(LANDER, steps=800_000, eval_every=100_000),
+    "LunarLander": dict(LANDER, steps=500_000, entropy_bonus=0.003),
+    "LunarLanderContinuous": dict(LANDER, steps=800_000),
     "BipedalWalker": dict(BOX2D, steps=800_000),
-    "Hopper": dict(MUJOCO, step_size=0.0005),
-    "HalfCheetah": dict(MUJOCO, step_size=0.0005, gamma=0.98, lam=0.92, noise=0.4),
+    "Hopper": dict(MUJOCO, num_envs=8, step_size=0.0005),
+    "HalfCheetah": dict(MUJOCO, num_envs=8, minibatch=512, gamma=0.98, lam=0.92, noise=0.4),
     "Swimmer": dict(
         MUJOCO, minibatch=512, gamma=0.9999, lam=0.99, noise=1.0, eval_every=30_000, eval_episodes=2
     ),

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from helpers import PATHS, ROOT, read_log, snippet
 from measuring import page as results
-from measuring import probes, rows, scoring, seed_blocks, speed, trial
+from measuring import probes, race, rows, scoring, seed_blocks, speed, trial
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "tools/README.md"]
 PAGES.remove(ROOT / "CHANGELOG.md")  # which names what is gone
@@ -76,7 +76,8 @@ def test_named_functions_flags_and_links_exist(page):
 
 def test_every_benchmark_row_is_published_once():
     published = re.findall(r"^\| `(\w[\w.-]+)` \|", read(results.PAGE), re.MULTILINE)
-    assert sorted(published) == sorted([*rows.ROWS, *probes.PROBES, *trial.ROWS, *speed.PAIRS])
+    known = [*rows.ROWS, *probes.PROBES, *trial.ROWS, *speed.PAIRS, race.ROW]
+    assert sorted(published) == sorted(known)
 
 
 def test_only_changed_settings_take_a_fresh_block_of_seeds(monkeypatch):

@@ -18,7 +18,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from measuring import page, scoring, seed_blocks, speed, trial
+from measuring import page, race, scoring, seed_blocks, speed, trial
 from measuring.probes import PROBES
 from measuring.rows import DDPG, ROWS
 from runfolder.scripts import CORES, ROOT
@@ -50,7 +50,10 @@ def probe(name: str, jobs: int, peers: Path) -> list[str]:
     """The cells of a row that comes from no run folder, from kept work where there is some."""
     if not (kept := scoring.RUNS / f"{name}.json").exists():
         task: Any = PROBES.get(name) or (speed.side_by_side, name, peers)
-        task = (trial.measure, name, peers, jobs) if name in trial.ROWS else task
+        if name in trial.ROWS:
+            task = trial.measure, name, peers, jobs
+        elif name == race.ROW:
+            task = race.measure, peers
         with new_pool(1) as pool:
             kept.write_text(json.dumps(pool.submit(*task).result()))
     return json.loads(kept.read_text())
@@ -67,14 +70,14 @@ def main() -> None:
     default = ROOT / ".venv-peers/bin/python"
     parser.add_argument("--peers", type=Path, default=default, help="the peers' Python")
     args = parser.parse_args()
-    known = [*ROWS, *PROBES, *trial.ROWS, *speed.PAIRS]
+    known = [*ROWS, *PROBES, *trial.ROWS, *speed.PAIRS, race.ROW]
     for pattern in args.rows:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"no row matches {pattern}. The rows are: {', '.join(known)}")
     names = list(dict.fromkeys(x for pattern in args.rows for x in known if fnmatch(x, pattern)))
     if args.jobs < 1:
         parser.error("--jobs takes 1 or more")
-    if set(names) & {*speed.PAIRS, "doctor-right"} and not args.peers.exists():
+    if set(names) & {*speed.PAIRS, race.ROW, "doctor-right"} and not args.peers.exists():
         parser.error(f"these rows need {args.peers}: see Method in docs/results.md")
 
     scoring.RUNS.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 
 
 def rate(algorithm: str, amount: int) -> float:
@@ -49,5 +50,20 @@ def rate(algorithm: str, amount: int) -> float:
     return (model.num_timesteps - done) / (time.perf_counter() - start)
 
 
+def lander(steps: int, seed: int) -> tuple[float, float]:
+    """The last policy's score, and the CPU seconds of training with the Zoo's settings."""
+    torch.set_num_threads(1)
+    start = time.process_time()
+    zoo: Any = dict(n_steps=1024, batch_size=64, n_epochs=4, gamma=0.999, gae_lambda=0.98)
+    envs = make_vec_env("LunarLander-v3", 16)
+    model = sb3.PPO("MlpPolicy", envs, ent_coef=0.01, seed=seed, device="cpu", **zoo).learn(steps)
+    seconds = time.process_time() - start
+    score, _ = evaluate_policy(model, make_vec_env("LunarLander-v3", seed=seed + 100), 20)
+    return score, seconds
+
+
 if __name__ == "__main__":
-    print(rate(sys.argv[1], int(sys.argv[2])))
+    if sys.argv[1] == "lander":
+        print(*lander(int(sys.argv[2]), int(sys.argv[3])))
+    else:
+        print(rate(sys.argv[1], int(sys.argv[2])))
