@@ -518,7 +518,7 @@ PRESETS: dict[str, dict] = {
     "LunarLanderContinuous": dict(LANDER, steps=800_000),
     "BipedalWalker": dict(BOX2D, steps=800_000),
     "Hopper": dict(MUJOCO, num_envs=8, step_size=0.0005),
-    "HalfCheetah": dict(MUJOCO, num_envs=8, minibatch=512, gamma=0.98, lam=0.92, noise=0.4),
+    "HalfCheetah": dict(MUJOCO, step_size=0.0005, gamma=0.98, lam=0.92, noise=0.4),
     "Swimmer": dict(
         MUJOCO, minibatch=512, gamma=0.9999, lam=0.99, noise=1.0, eval_every=30_000, eval_episodes=2
     ),

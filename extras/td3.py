@@ -340,17 +340,17 @@ NAME = "td3"
 PRESETS: dict[str, dict] = {
     # A landing's reward must travel back hundreds of steps in few updates, so there is no delay.
     "LunarLanderContinuous": dict(
-        steps=120_000,
+        steps=160_000,
         step_size=0.002,
         gamma=0.99,
         tau=0.1,
         noise=0.3,
         delay=1,
-        update_every=4,
-        minibatch=256,
+        update_every=3,
         buffer_size=30_000,
         warmup=5000,
-        eval_every=8000,
+        eval_every=10_000,
+        eval_episodes=20,
     ),
 }
 
