@@ -4,9 +4,13 @@ In a whole run, tests with "ddpg" in their id are left to one test, which starts
 `pytest --tensorflow`. In a part of the suite that also has other tests, they are skipped by name.
 """
 
+import gc
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+
+os.environ["OMP_NUM_THREADS"] = "1"  # read on import; each of pytest's workers has one core
 
 import forking
 import helpers  # noqa: F401 (seeds Hypothesis)
@@ -41,6 +45,10 @@ def pytest_collection_modifyitems(config, items):
     elif len(ours) < len(items) or "torch" in sys.modules:
         for item in ours:
             item.add_marker(pytest.mark.skip("DDPG's tests were NOT run: repeat with --tensorflow"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every object of the imported libraries
 
 
 @pytest.fixture(autouse=True)

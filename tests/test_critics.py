@@ -114,12 +114,11 @@ def value(name, policy, x):
 
 
 @pytest.mark.parametrize("name", BUDGETS)
-@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
-def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(name, times, plus):
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(name):
     script, task = import_module(name), task_for(name)
-    *_, (_, policy) = script.train(task(times=times, plus=plus), script.Config(**BUDGETS[name]))
+    *_, (_, policy) = script.train(task(times=10, plus=-100), script.Config(**BUDGETS[name]))
     returns = script.evaluate(task(), policy, list(range(10)))["eval_return"]
     assert returns.mean() > 14, "standing still scores about 10, and the best policy 19"
     # From an edge, the best policy loses 0.75 + 0.5 + 0.25 on its way to the middle.
     for edge in [-1, 1]:
-        assert 0.25 < (value(name, policy, 0) - value(name, policy, edge)) / times < 10
+        assert 0.25 < (value(name, policy, 0) - value(name, policy, edge)) / 10 < 10

@@ -66,14 +66,13 @@ def test_continuous_actions_are_refused():
         next(ars_dqn.train(toy_envs.Follow(), ars_dqn.Config()))
 
 
-@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
-def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(times, plus):
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards():
     *_, (_, policy) = ars_dqn.train(
-        own_tasks.Nudge(times=times, plus=plus), ars_dqn.Config(steps=3000)
+        own_tasks.Nudge(times=10, plus=-100), ars_dqn.Config(steps=3000)
     )
     assert ars_dqn.evaluate(own_tasks.Nudge(), policy, list(range(10)))["eval_return"].mean() > 17
     middle, edge = policy.network(torch.tensor([[0.0], [1.0]])).amax(1)
-    assert 0.5 < (middle - edge) / times < 5  # the way back from an edge costs 1.5
+    assert 0.5 < (middle - edge) / 10 < 5  # the way back from an edge costs 1.5
 
 
 def test_decay_spares_the_mean_value_and_shrinks_as_much_however_q_is_sized():

@@ -114,10 +114,9 @@ def test_the_critic_starts_at_the_tasks_mean_value(terminates, value):
     close(policy.critic(torch.ones(1, 1)), [value], 1e-3)
 
 
-@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
-def test_it_learns_and_its_critic_does_not_saturate_whatever_the_rewards(times, plus):
+def test_it_learns_and_its_critic_does_not_saturate_whatever_the_rewards():
     config = async_reinforce.Config(steps=5000)
-    *_, (_, policy) = async_reinforce.train(own_tasks.Puck(times=times, plus=plus), config)
+    *_, (_, policy) = async_reinforce.train(own_tasks.Puck(times=10, plus=-100), config)
     returns = async_reinforce.evaluate(own_tasks.Puck(), policy, list(range(10)))["eval_return"]
     assert returns.mean() > 16  # standing still scores about 10
     last_tanh = policy.critic[0][:4](torch.linspace(-1, 1, 21)[:, None])

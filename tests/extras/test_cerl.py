@@ -166,15 +166,14 @@ def test_a_run_draws_its_allocation():
     assert len(read_log(folder)) == 2 and (folder / "allocation.png").exists()
 
 
-@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
-def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(times, plus):
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards():
     config = cerl.Config(steps=1100, warmup=400, gammas=(0.99,), updates_per_step=0.6)
-    *_, (_, last) = cerl.train(own_tasks.Puck(times=times, plus=plus), config)
+    *_, (_, last) = cerl.train(own_tasks.Puck(times=10, plus=-100), config)
     last.network = last.actors[0]
     assert cerl.evaluate(own_tasks.Puck(), last, list(range(10)))["eval_return"].mean() > 16
     obs = torch.tensor([[0.0], [1.0]])
     middle, edge = last.critics[0][0](obs, last.network(obs))
-    assert 0.5 < (middle - edge) / times < 5  # the way back from an edge costs 1.5
+    assert 0.5 < (middle - edge) / 10 < 5  # the way back from an edge costs 1.5
 
 
 def test_each_critic_starts_at_the_mean_value_under_its_own_discount():

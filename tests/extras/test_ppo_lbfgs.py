@@ -86,10 +86,9 @@ def test_it_learns():
     assert ppo_lbfgs.evaluate(toy_envs.Pick(), policy, list(range(50)))["eval_return"].mean() > 4
 
 
-@pytest.mark.parametrize(("times", "plus"), [(1, -10), (10, 0)], ids=["minus_10", "times_10"])
-def test_it_learns_whatever_the_level_and_the_size_of_the_rewards(times, plus):
+def test_it_learns_whatever_the_level_and_the_size_of_the_rewards():
     config = ppo_lbfgs.Config(steps=2500)
-    *_, (_, policy) = ppo_lbfgs.train(own_tasks.Puck(times=times, plus=plus), config)
+    *_, (_, policy) = ppo_lbfgs.train(own_tasks.Puck(times=10, plus=-100), config)
     assert ppo_lbfgs.evaluate(own_tasks.Puck(), policy, list(range(10)))["eval_return"].mean() > 17
 
 

@@ -187,7 +187,9 @@ def test_right_answers_pass_without_the_utils_section(name):
 
 
 @pytest.mark.parametrize("name", ["ars", "ppo", "td3"])
-def test_a_right_answer_to_the_last_releases_exercise_keeps_full_marks(name):
+def test_a_right_answer_to_the_last_releases_exercise_keeps_full_marks(name, monkeypatch):
+    # Its loop is the one that the test above trains on every task, so here the first is enough.
+    monkeypatch.setitem(marker.TRIALS, name, marker.TRIALS[name][:1])
     text = (ROOT / f"tests/stored/scripts/{name}.py.txt").read_text(encoding="utf-8")
     assert mark(name, text) == dict.fromkeys([*EQUATIONS[name], "training"], "right")
 
