@@ -502,10 +502,10 @@ def check_spaces(env: gym.Env) -> None:
 NAME = "ppo"
 # The settings tuned for each task. They replace Config's defaults, and flags replace both.
 CLASSIC = dict(num_envs=16, batch_steps=2048, minibatch=512, step_size=0.003)
-BOX2D = dict(num_envs=16, batch_steps=4096, minibatch=512, epochs=8, eval_every=100_000)
+BOX2D = dict(num_envs=16, batch_steps=2048, epochs=8, eval_every=100_000)
 # A lander must stop its engines to come to rest. With a lower γ it keeps pushing towards the
 # middle, and with a wider π it keeps firing by chance.
-LANDER = dict(BOX2D, batch_steps=2048, step_size=0.003, gamma=0.998, lam=0.97)
+LANDER = dict(BOX2D, minibatch=512, step_size=0.003, gamma=0.998, lam=0.97)
 MUJOCO = dict(steps=1_000_000, batch_steps=2048, minibatch=256, eval_every=50_000)
 PRESETS: dict[str, dict] = {
     "CartPole": dict(steps=30_000, batch_steps=512, eval_every=4096, eval_episodes=20),
@@ -516,9 +516,20 @@ PRESETS: dict[str, dict] = {
     "MountainCar": dict(CLASSIC, steps=250_000, lam=0.98, eval_every=50_000, eval_episodes=20),
     "LunarLander": dict(LANDER, steps=500_000, entropy_bonus=0.003),
     "LunarLanderContinuous": dict(LANDER, steps=800_000),
-    "BipedalWalker": dict(BOX2D, steps=800_000),
+    # With a narrower π, the walker learns to stand still before it finds out how to step.
+    "BipedalWalker": dict(BOX2D, steps=1_100_000, minibatch=256, noise=0.8, entropy_bonus=0.002),
     "Hopper": dict(MUJOCO, num_envs=8, step_size=0.0005),
-    "HalfCheetah": dict(MUJOCO, step_size=0.0005, gamma=0.98, lam=0.92, noise=0.4),
+    "HalfCheetah": dict(
+        MUJOCO,
+        steps=1_500_000,
+        num_envs=8,
+        step_size=0.0005,
+        gamma=0.98,
+        lam=0.92,
+        noise=0.4,
+        eval_every=150_000,
+        eval_episodes=5,
+    ),
     "Swimmer": dict(
         MUJOCO, minibatch=512, gamma=0.9999, lam=0.99, noise=1.0, eval_every=30_000, eval_episodes=2
     ),

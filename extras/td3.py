@@ -42,6 +42,7 @@ class Config:
     steps: int = 10_000  # training steps in the environment
     step_size: float = 0.003  # α, Adam's learning rate
     gamma: float = 0.98  # γ, the discount
+    n_step: int = 1  # n, real rewards in a target; 1 is the paper's target
     tau: float = 0.02  # τ, how fast the target networks follow
     noise: float = 0.2  # σ, the standard deviation of the noise that explores
     twin: bool = True  # two critics, against overestimation
@@ -160,11 +161,11 @@ class Learner:
         self.log = {"critic_loss": np.nan, "mean_q": np.nan}  # of the latest minibatch
 
     def update(self, batch: list[Array]) -> None:
-        obs, actions, rewards, next_obs, terminated = map(torch.from_numpy, batch)
+        obs, actions, rewards, next_obs, terminated, discounts = map(torch.from_numpy, batch)
         with torch.no_grad():
             next_actions = smooth(self.target_actor(next_obs), self.config.smoothing)
             next_q = torch.stack([critic(next_obs, next_actions) for critic in self.target_critics])
-            targets = td_target(rewards, terminated, next_value(next_q), self.config.gamma)
+            targets = td_target(rewards, terminated, next_value(next_q), discounts)
         q1 = self.critics[0](obs, actions)
         critic_loss = nn.functional.mse_loss(q1, targets)
         if self.config.twin:
@@ -185,6 +186,16 @@ class Learner:
             follow(self.target_critics, self.critics, self.config.tau)
 
 
+def store_oldest(
+    replay: ReplayBuffer, waiting: list, next_obs: Array, terminated: bool, gamma: float
+) -> None:
+    """In Eq. (3), the sum of the n waiting rewards stands for r, and γ^n for γ."""
+    total = sum(gamma**k * reward for k, (_, _, reward) in enumerate(waiting))
+    discount = gamma ** len(waiting)
+    obs, action, _ = waiting.pop(0)
+    replay.add(obs, action, total, next_obs, terminated, discount)
+
+
 def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
     """After each iteration, `yield` hands the caller a row of the log and the policy."""
     torch.manual_seed(config.seed)
@@ -196,7 +207,7 @@ def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
     steps = policy.steps
     while steps < config.steps:  # an iteration is one episode
         obs, _ = env.reset(seed=int(rng.integers(2**31)))
-        rewards = []
+        rewards, waiting = [], []
         terminated = truncated = False
         while not (terminated or truncated):
             if steps < config.warmup:
@@ -208,7 +219,9 @@ def train(env: Any, config: Config, state: dict | None = None) -> Iterator:
             next_obs, reward, terminated, truncated, _ = env.step(to_env(env.action_space, action))
             steps += 1
             rewards.append(reward)
-            replay.add(obs, action, reward, next_obs, terminated)
+            waiting.append((obs, action, reward))  # until it has n rewards; by default n is 1
+            while len(waiting) == config.n_step or (waiting and (terminated or truncated)):
+                store_oldest(replay, waiting, next_obs, terminated, config.gamma)
             obs = next_obs
 
             if replay.added >= config.warmup and steps % config.update_every == 0:
@@ -304,7 +317,7 @@ def require(condition: object, message: str) -> None:
 
 
 def check_settings(config: Config) -> None:
-    sizes = "step_size tau delay update_every minibatch buffer_size hidden"
+    sizes = "step_size n_step tau delay update_every minibatch buffer_size hidden"
     check_ranges(config, sizes, from_zero="noise smoothing warmup", up_to_one="gamma tau")
     require(config.steps > config.warmup, "steps must be above warmup, or nothing is learned")
 
@@ -338,19 +351,17 @@ def check_spaces(env: gym.Env) -> None:
 NAME = "td3"
 # The settings tuned for each task. They replace Config's defaults, and flags replace both.
 PRESETS: dict[str, dict] = {
-    # A landing's reward must travel back hundreds of steps in few updates, so there is no delay.
+    # With one reward in a target, many seeds learn to hover and never land.
     "LunarLanderContinuous": dict(
-        steps=160_000,
+        steps=120_000,
         step_size=0.002,
         gamma=0.99,
-        tau=0.1,
-        noise=0.3,
-        delay=1,
+        n_step=8,
+        tau=0.05,
         update_every=3,
-        buffer_size=30_000,
+        buffer_size=50_000,
         warmup=5000,
         eval_every=10_000,
-        eval_episodes=20,
     ),
 }
 

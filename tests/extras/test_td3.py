@@ -51,7 +51,24 @@ def test_what_reaches_the_target_with_each_cure_on_and_off(
     settings = dict(twin=twin, delay=delay, smoothing=smoothing, warmup=4, update_every=1)
     iterate(td3, "Ramp-v0", 3, {"terminates": terminates}, gamma=0.5, tau=0.3, **settings)
     assert moves == [i % delay == 0 for i in range(1, 7)]
-    assert {(x.gamma, y.smoothing) for x, y in zip(targets, smooths)} == {(0.5, smoothing)}
+    assert {(*set(x.gamma), y.smoothing) for x, y in zip(targets, smooths)} == {(0.5, smoothing)}
+
+
+@pytest.mark.parametrize("terminates", [True, False])
+@pytest.mark.parametrize("n", [1, 2, 5])
+def test_each_step_is_stored_once_with_up_to_n_rewards_of_its_own_episode(
+    n, terminates, monkeypatch
+):
+    added = spy(monkeypatch, td3.ReplayBuffer, "add")
+    iterate(td3, "Ramp-v0", 2, {"terminates": terminates}, gamma=0.5, n_step=n)
+    # An episode passes through the states 0 to 3, and a step pays its next state plus its action.
+    for episode in np.reshape([np.hstack(x.transition) for x in added], (2, 3, 6)):
+        actions = episode[:, 1]
+        rewards = np.arange(1, 4) + actions
+        for t, stored in enumerate(episode):
+            end = min(t + n, 3)
+            total = rewards[t:end] @ 0.5 ** np.arange(end - t)
+            close(stored, [t, actions[t], total, end, terminates and end == 3, 0.5 ** (end - t)])
 
 
 def test_the_warm_up_is_uniform_and_then_noise_surrounds_the_actor(monkeypatch):

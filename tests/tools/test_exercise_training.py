@@ -87,7 +87,7 @@ BUGS = [
     ("dqn", "Ending", "td_target(rewards, terminated,", "td_target(rewards, 0 * terminated,"),
     ("td3", "Cue", "actor_loss = -self", "actor_loss = self"),
     ("td3", "Delay", TD3_FOLLOW, "pass"),
-    ("td3", "Ending", "next_obs, terminated)\n", "next_obs, truncated)\n"),
+    ("td3", "Ending", "next_obs, terminated, config", "next_obs, truncated, config"),
     ("td3", "Reach", *UNSCALED),
     ("erl", "Cue", "policy.population[-1] = deepcopy(learner.actor)", "pass"),
     ("erl", "Delay", TD3_FOLLOW, "pass"),

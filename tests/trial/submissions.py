@@ -67,7 +67,7 @@ KNOWN_BUGS = {
         "[torch.arange(len(obs)), actions.long()]  # of the actions taken",
         ".amax(1)",
     ),
-    "Twins": ("td3", "twins", "next_value(next_q), self", "next_q.mean(0), self"),
+    "Twins": ("td3", "twins", "next_value(next_q), disc", "next_q.mean(0), disc"),
 }
 
 

@@ -176,6 +176,8 @@ HINTS: dict[str, dict[str, str]] = {
             networks with follow.""",
         "train": f"""{REPLAY}
             Act at random during the warm-up, and then by the actor plus noise, within ±1.
+            Not marked: for a config.n_step above 1, add the steps with store_oldest. The batch
+            then has a sixth array, the discounts, which Learner.update uses in place of γ.
             {COPY}""",
     },
 }

@@ -57,7 +57,7 @@ ROWS = {
     "ppo-lander": Row("ppo", LANDER, 10, 250),
     "ppo-lander-continuous": Row("ppo", THROTTLE, 5, 270),
     "ppo-walker": Row("ppo", "BipedalWalker-v3", 3, 250),
-    "ppo-hopper": Row("ppo", HOPPER, 5, 2400, 2700),
+    "ppo-hopper": Row("ppo", HOPPER, 5, 2400),
     "ppo-cheetah": Row("ppo", CHEETAH, 5, 5800),
     "ppo-swimmer": Row("ppo", SWIMMER, 3, 280, 300),
     "dqn-cartpole": Row("dqn", CARTPOLE, 10, 475),

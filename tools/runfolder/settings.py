@@ -12,6 +12,7 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "tabular_pg": {"eval_actions": "greedy"},
     "sac": {"eval_actions": "greedy"},
     "cem": {"covariance": "diagonal"},
+    "td3": {"n_step": 1},
     "erl": {"layer_norm": False, "learner_episodes": 1, "repeats": 1},
     "cerl": {"layer_norm": False, "learner": "td3", "rounds": 1},
     "merl_rovers": {"actualize": False},
