@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
-#     "tyro>=1", "torch>=2.6", "joblib>=1.5",
+# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
+#     "torch>=2.6", "joblib>=1.5", "pygame-ce; python_version<'3.14'",
 #     "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """Collaborative ERL: a portfolio of learners with different horizons, and a bandit to fund them.

@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium[mujoco,classic-control]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm",
-#     "tyro>=1", "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
+# dependencies = ["gymnasium[mujoco]>=1.2,<2", "mujoco<4.3", "matplotlib", "tqdm", "tyro>=1",
+#     "pygame-ce; python_version<'3.14'",
+#     "box2d; python_version<'3.14' and platform_machine!='aarch64'"]
 # ///
 """Multipoint search: evolve networks around several anchors that are both fit and unlike.
 

@@ -5,6 +5,7 @@ import builtins
 import json
 import re
 import sys
+import tomllib
 from dataclasses import fields, replace
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +17,7 @@ import resume
 import sync
 import toy_envs
 from helpers import PATHS, close, read_log, source
+from packaging.requirements import Requirement
 from quick import ANY_TASK, BOX_ONLY, DISCRETE_ONLY, NUMPY, history, last_policy, quick, task_for
 from runfolder.saved import open_run
 from runfolder.scripts import code_of
@@ -248,3 +250,15 @@ def test_an_endless_episode_stops_training(name):
     env = task_for(import_module(name))(length=10**9)
     with pytest.raises(ValueError, match="max_episode_steps"):
         next(cell["train"](env, quick(import_module(name))))
+
+
+@pytest.mark.parametrize("name", ANY_TASK)
+@pytest.mark.parametrize(("version", "wanted"), [("3.11", {"box2d", "pygame-ce"}), ("3.14", set())])
+def test_uv_brings_what_the_landers_need_only_where_it_has_wheels(name, version, wanted):
+    header = source(name).split("# ///")[1].removeprefix(" script")
+    needs = map(Requirement, tomllib.loads(header.replace("\n#", "\n"))["dependencies"])
+    machine = {"python_version": version, "platform_machine": "x86_64"}
+    names = {
+        x for r in needs if not r.marker or r.marker.evaluate(machine) for x in [r.name, *r.extras]
+    }
+    assert names & {"box2d", "pygame-ce", "classic-control"} == wanted
