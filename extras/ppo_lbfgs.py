@@ -115,10 +115,10 @@ def gae(
     # The done masks: a time-out still counts the next value, but either ending stops the sum.
     deltas = rewards + gamma * (1 - terminated) * next_values - values
     weights = gamma * lam * (1 - terminated) * (1 - truncated)
-    advantages = deltas.clone()
+    advantages = list(deltas)  # the last step's advantage is its δ
     for t in reversed(range(len(deltas) - 1)):
         advantages[t] = deltas[t] + weights[t] * advantages[t + 1]
-    return advantages
+    return torch.stack(advantages)
 
 
 def penalised_loss(
