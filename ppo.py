@@ -453,8 +453,8 @@ class Guarded:
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs, reward = np.array(obs, float), np.array(reward).item()
-        finite = np.isfinite(obs).all() and abs(reward) < np.inf
-        require(finite, "the environment returned NaN or infinity")
+        finite = np.vdot(obs, obs) < np.inf  # quicker than np.isfinite, and NaN fails it too
+        require(finite and abs(reward) < np.inf, "the environment returned NaN or infinity")
         self.length += 1
         remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
         require(self.length <= self.limit, f"an episode does not end: {remedy}")

@@ -214,7 +214,7 @@ def untrained_policy(env: gym.Env, config: Config) -> Policy:
 
 def to_env(space: Any, output: Array) -> int | Array:
     """The choice with the highest output, or outputs of -1 to 1 stretched over a Box's range."""
-    require(np.isfinite(output).all(), "the weights diverged, or an observation is NaN")
+    require(np.vdot(output, output) < np.inf, "the weights diverged, or an observation is NaN")
     if isinstance(space, Discrete):
         return int(space.start + output.argmax())
     fraction = (output.reshape(space.shape) + 1) / 2
@@ -242,7 +242,8 @@ class Guarded:
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs, reward = np.array(obs, float), np.array(reward).item()
-        usable = terminated or truncated or np.isfinite(obs).all()  # the last one is never used
+        finite = np.vdot(obs, obs) < np.inf  # quicker than np.isfinite, and NaN fails it too
+        usable = finite or terminated or truncated  # the last observation is never used
         require(usable and abs(reward) < np.inf, "the environment returned NaN or infinity")
         self.length += 1
         remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""

@@ -443,7 +443,8 @@ class Guarded:
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs, reward = np.array(obs, float), np.array(reward).item()
-        usable = terminated or truncated or np.isfinite(obs).all()  # the last one is never used
+        finite = np.vdot(obs, obs) < np.inf  # quicker than np.isfinite, and NaN fails it too
+        usable = finite or terminated or truncated  # the last observation is never used
         require(usable and abs(reward) < np.inf, "the environment returned NaN or infinity")
         self.length += 1
         remedy = """add TimeLimit, or --env-kwargs '{"max_episode_steps": 1000}'"""
